@@ -1,0 +1,302 @@
+"""Run a real SillyTavern on fresh data and drive it in headless Chromium."""
+
+import json
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import httpx
+from playwright.sync_api import Page, Request, sync_playwright
+
+from tests.support.llama_source import WORK_DIR, publish
+
+VERSION = "1.19.0"
+MODES = ("kobold-classic", "text-koboldcpp", "text-llamacpp", "text-generic", "chat-custom")
+
+INSTALL_DIR = WORK_DIR / f"sillytavern-{VERSION}"
+WEBPACK_CACHE = WORK_DIR / f"sillytavern-{VERSION}-webpack"
+START_SECONDS = 300
+ACTION_SECONDS = 120
+CONNECT_SECONDS = 30
+LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
+CHROMIUM_ARGS = (
+    "--no-sandbox",
+    "--disable-gpu",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+)
+SERVER_CONFIG = """\
+listen: false
+whitelistDockerHosts: false
+browserLaunch: {enabled: false}
+extensions: {enabled: true, autoUpdate: false, models: {autoDownload: false}}
+enableDownloadableTokenizers: false
+enableServerPluginsAutoUpdate: false
+logging: {enableAccessLog: false, minLogLevel: 1}
+"""
+
+_RECORD_TOASTS = """
+await new Promise(ready => context.eventSource.once(context.eventTypes.APP_READY, ready));
+window.toasts = [];
+toastr.subscribe(({state, map}) => {
+    if (state === 'visible') {
+        toasts.push({kind: map.type, title: map.title ?? '', text: String(map.message)});
+    }
+});
+"""
+_CONNECT = """
+const pick = (id, value) => $(id).val() === value || $(id).val(value).trigger('change');
+const type = (id, value) => $(id).val(value).trigger('input');
+const tick = (id, value) => $(id).prop('checked', value).trigger('input').trigger('change');
+let button;
+if (args.mode === 'kobold-classic') {
+    type('#api_url_text', args.url + '/api');
+    pick('#main_api', 'kobold');
+    tick('#streaming_kobold', args.stream);
+    button = '#api_button';
+} else if (args.mode === 'chat-custom') {
+    type('#custom_api_url_text', args.url + '/v1');
+    pick('#chat_completion_source', 'custom');
+    pick('#main_api', 'openai');
+    tick('#stream_toggle', args.stream);
+    type('#openai_max_context', args.context);
+    type('#openai_max_tokens', args.response);
+    button = '#api_button_openai';
+} else {
+    const backend = args.mode.replace('text-', '');
+    type(`#${backend}_api_url_text`, args.url);
+    pick('#textgen_type', backend);
+    pick('#main_api', 'textgenerationwebui');
+    tick('#streaming_textgenerationwebui', args.stream);
+    button = '#api_button_textgenerationwebui';
+}
+type('#max_context', args.context);
+type('#amount_gen', args.response);
+// Changing the API starts a status check of its own, which must not be taken for ours.
+await sleep(500);
+script.setOnlineStatus('no_connection');
+$(button).trigger('click');
+await until(() => script.online_status !== 'no_connection' && !$('.api_button.disabled').length);
+return script.online_status;
+"""
+_START_CHAT = """
+await fetch('/api/characters/create', {
+    method: 'POST', headers: context.getRequestHeaders(), body: JSON.stringify(args),
+});
+await context.getCharacters();
+await context.selectCharacterById(script.characters.findIndex(c => c.name === args.ch_name));
+"""
+_TYPE_MESSAGE = """
+$('#send_textarea').val(args.text)[0].dispatchEvent(new Event('input', {bubbles: true}));
+"""
+_GENERATE_AND_STOP = """
+let finished = false;
+const generation = context.generate('normal').finally(() => { finished = true; });
+await until(() => finished || script.streamingProcessor?.result.length >= args.characters);
+if (finished) throw new Error('The reply ended before Stop could be pressed.');
+$('#mes_stop').trigger('click');
+await generation;
+"""
+_WAIT_UNTIL_IDLE = "await until(() => !script.is_send_press && context.swipe.state() === 'none');"
+_READ_CHAT = """
+return context.chat.map(message => ({
+    name: message.name,
+    is_user: message.is_user,
+    text: message.mes,
+    reasoning: message.extra?.reasoning ?? '',
+    swipes: message.swipes ?? [],
+}));
+"""
+
+
+@dataclass(frozen=True)
+class Message:
+    name: str
+    is_user: bool
+    text: str
+    reasoning: str
+    swipes: list[str]
+
+
+@dataclass(frozen=True)
+class Toast:
+    kind: str  # "error", "warning", "info" or "success"
+    title: str
+    text: str
+
+
+def missing_tools() -> str | None:
+    missing = [tool for tool in ("node", "npm", "chromium") if shutil.which(tool) is None]
+    return f"SillyTavern needs {', '.join(missing)} on PATH" if missing else None
+
+
+class Tavern:
+    page: Page
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.resolve()
+        # One entry per generation. SillyTavern falls back to a blocking request without a word.
+        self.streamed: list[bool] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            url = _start_server(self._folder, stack)
+            self.page = _open_page(stack)
+            self.page.on("request", self._record_generation)
+            self.page.goto(url)
+            self.page.wait_for_function("() => !!window.SillyTavern?.getContext")
+            self._run(_RECORD_TOASTS)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def connect(
+        self, mode: str, url: str, *, stream: bool = True, context: int = 2048, response: int = 48
+    ) -> str:
+        """Connect to a server's root URL and return the status shown, usually the model's name."""
+        settings = {"stream": stream, "context": context, "response": response}
+        return self._run(_CONNECT, CONNECT_SECONDS, mode=mode, url=url.rstrip("/"), **settings)
+
+    def use_chatml(self) -> None:
+        self._slash("/instruct-on | /instruct ChatML | /context ChatML")
+
+    def start_chat(self, name: str, description: str, greeting: str) -> None:
+        """Create a character, whose name must be new, and open its chat."""
+        self._run(_START_CHAT, ch_name=name, description=description, first_mes=greeting)
+
+    def send(self, text: str) -> None:
+        self._run(_TYPE_MESSAGE + "await context.generate('normal');" + _WAIT_UNTIL_IDLE, text=text)
+
+    def send_and_stop(self, text: str, after_characters: int = 1) -> None:
+        """Press Stop once that much of the reply has streamed in."""
+        code = _TYPE_MESSAGE + _GENERATE_AND_STOP + _WAIT_UNTIL_IDLE
+        self._run(code, text=text, characters=after_characters)
+
+    def swipe(self) -> None:
+        self._slash("/swipe direction=right await=true")
+        self._run(_WAIT_UNTIL_IDLE)
+
+    def chat(self) -> list[Message]:
+        return [Message(**message) for message in self._run(_READ_CHAT)]
+
+    def take_toasts(self) -> list[Toast]:
+        """The notifications shown since the last call."""
+        return [Toast(**toast) for toast in self._run("return toasts.splice(0);")]
+
+    def _slash(self, command: str) -> None:
+        self._run("await context.executeSlashCommandsWithOptions(args.command);", command=command)
+
+    def _run(self, code: str, seconds: int = ACTION_SECONDS, /, **args: object) -> Any:
+        # Playwright's own timeout does not cover evaluate().
+        function = f"""async args => {{
+            const context = SillyTavern.getContext(), script = await import('/script.js');
+            const sleep = ms => new Promise(wake => setTimeout(wake, ms));
+            const until = async test => {{ while (!test()) await sleep(20); }};
+            const deadline = sleep({seconds * 1000}).then(() => {{
+                throw new Error('SillyTavern did not finish in {seconds} seconds.');
+            }});
+            return Promise.race([(async () => {{ {code} }})(), deadline]);
+        }}"""
+        return self.page.evaluate(function, args)
+
+    def _record_generation(self, request: Request) -> None:
+        if request.url.endswith("/generate"):
+            body = request.post_data_json or {}
+            self.streamed.append(bool(body.get("stream") or body.get("streaming")))
+
+
+def _install() -> Path:
+    if not INSTALL_DIR.exists():
+        WORK_DIR.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=WORK_DIR) as staging:
+            prefix = Path(staging, INSTALL_DIR.name)
+            npm = shutil.which("npm") or "npm"
+            subprocess.run(
+                [npm, "install", "--prefix", prefix, f"sillytavern@{VERSION}"], check=True
+            )
+            publish(prefix, INSTALL_DIR)
+    return INSTALL_DIR / "node_modules" / "sillytavern"
+
+
+def _start_server(folder: Path, stack: ExitStack) -> str:
+    package = _install()
+    data, config, log = folder / "data", folder / "config.yaml", folder / "server.log"
+    _write_settings(package, data / "default-user")
+    config.write_text(SERVER_CONFIG)
+    if WEBPACK_CACHE.exists():
+        shutil.copytree(WEBPACK_CACHE, data / "_webpack")
+
+    port = _free_port()
+    server = subprocess.Popen(
+        ["node", "server.js", "--configPath", config, "--dataRoot", data, "--port", str(port)],
+        cwd=package,
+        stdin=subprocess.DEVNULL,
+        stdout=stack.enter_context(log.open("w")),
+        stderr=subprocess.STDOUT,
+    )
+    stack.callback(server.wait)
+    stack.callback(server.kill)
+    url = f"http://127.0.0.1:{port}"
+    _wait_for_server(server, url, log)
+    _keep_webpack_cache(data / "_webpack")
+    return url
+
+
+def _write_settings(package: Path, user_folder: Path) -> None:
+    settings = json.loads((package / "default/content/settings.json").read_bytes())
+    # The stock API is AI Horde, which would go online.
+    settings.update(firstRun=False, username="User", main_api="textgenerationwebui")
+    settings["power_user"].update(auto_connect=False, reduced_motion=True)
+    user_folder.mkdir(parents=True)
+    (user_folder / "settings.json").write_text(json.dumps(settings))
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _wait_for_server(server: subprocess.Popen[bytes], url: str, log: Path) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    with httpx.Client(trust_env=False) as client:
+        while server.poll() is None and time.monotonic() < deadline:
+            try:
+                client.get(f"{url}/version")
+                return
+            except httpx.TransportError:
+                time.sleep(0.25)
+    raise RuntimeError(f"SillyTavern did not start:\n{log.read_text(errors='replace')[-2000:]}")
+
+
+def _keep_webpack_cache(built: Path) -> None:
+    # Bundling is most of a first start. Under Docker the bundle stays in the package instead.
+    if built.exists() and not WEBPACK_CACHE.exists():
+        with tempfile.TemporaryDirectory(dir=WORK_DIR) as staging:
+            publish(shutil.copytree(built, Path(staging, built.name)), WEBPACK_CACHE)
+
+
+def _open_page(stack: ExitStack) -> Page:
+    playwright = stack.enter_context(sync_playwright())
+    browser = playwright.chromium.launch(
+        executable_path=shutil.which("chromium"), args=CHROMIUM_ARGS
+    )
+    stack.callback(browser.close)
+    page = browser.new_page(viewport={"width": 1100, "height": 700})
+    page.set_default_timeout(ACTION_SECONDS * 1000)
+    page.route(
+        lambda url: urlsplit(url).hostname not in LOOPBACK_HOSTS, lambda route: route.abort()
+    )
+    return page
