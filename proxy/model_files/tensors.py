@@ -40,10 +40,7 @@ class Tensor:
         return gguf.quant_shape_to_byte_shape(self.source.shape, self.type)
 
     def encode(self) -> NDArray[Any]:
-        if len(self.source.shape) == 1:
-            data = self._read_rows(0, 1)[0]
-        else:
-            data = self._quantize()
+        data = self._read_rows(0, 1).ravel() if self.type is TensorType.F32 else self._quantize()
         if self.rotary_heads is None:
             return data
         # The checkpoint rotates the two halves of a head; llama.cpp rotates neighbours.

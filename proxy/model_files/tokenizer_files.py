@@ -29,6 +29,8 @@ class BpeModel(BaseModel):
 
 
 class Tokenizer(BaseModel):
+    # Later formats spell the steps differently, and would be misread rather than refused.
+    version: Literal["1.0"] = "1.0"
     model: BpeModel
     added_tokens: list[AddedToken] = []
     normalizer: dict[str, Any] | None = None
