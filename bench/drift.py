@@ -1,0 +1,131 @@
+"""How far a spliced reply's probabilities are from a cold one's, turn by turn.
+
+The measure is the mean KL divergence over 32 tokens sampled from the reference at temperature 0.8.
+"""
+
+import argparse
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bench.traces import BUILT_IN, CONTEXT, Turn, read_trace, trace_names
+from tapster.native.libllama.library import VERSION
+from tests.support.llama_source import WORK_DIR
+from tests.support.models import smol_model
+from tests.support.rig import Rig, mean_kl
+
+REPLY_TOKENS = 32
+_REFERENCES = WORK_DIR / "references"
+
+
+class Drift:
+    def __init__(self, model: Path, threads: int | None, key_type: str) -> None:
+        self._model = model
+        types = {"cache_type_k": key_type, "cache_type_v": key_type}
+        self._settings = {"ctx_size": CONTEXT, "threads": threads, **types}
+
+    def rig(self) -> Rig:
+        return Rig(self._model, {"ram_mib": 2048}, **self._settings)
+
+    def _path(self, prompt: list[int]) -> Path:
+        key = repr((VERSION, self._model.name, self._settings["cache_type_k"], prompt))
+        return _REFERENCES / f"{hashlib.sha256(key.encode()).hexdigest()}.npz"
+
+    def reference(self, rig: Rig, prompt: list[int]) -> tuple[list[int], np.ndarray]:
+        """Exact mode's reply, kept on disk. After healing it costs no second evaluation."""
+        path = self._path(prompt)
+        if not path.exists():
+            sampling = {"temperature": 0.8, "seed": 0, "ban_eos": True}
+            reply = rig.complete(prompt, REPLY_TOKENS, sampling=sampling, cache_mode="exact")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            np.savez(path, tokens=reply.tokens, logprobs=reply.logprobs.astype(np.float32))
+        with np.load(path) as saved:
+            return saved["tokens"].tolist(), saved["logprobs"]
+
+    def healed(self, turns: list[Turn]) -> Iterator[float | None]:
+        """One figure a turn; None where nothing was moved."""
+        with self.rig() as rig:
+            for turn in turns:
+                prompt = rig.vocabulary.tokenize(turn.prompt)
+                moved = rig.complete(prompt).usage.moved_tokens
+                rig.save()
+                # The spliced cells are set aside, since healing replaces them.
+                latest = rig.cache.store.entries[-1]
+                aside = replace(latest, owner="aside", sequence=None, extents=[*latest.extents])
+                rig.heal()
+                tokens, reference = self.reference(rig, prompt)
+                if moved:
+                    rig.cache.store.entries.append(aside)
+                    reply = rig.complete(prompt, forced=tokens, owner="aside")
+                    assert reply.usage.moved_tokens and reply.usage.evaluated_tokens == 1
+                yield mean_kl(reference, reply.logprobs) if moved else None
+                _add_reply(rig, turn)
+                store = rig.cache.store
+                store.entries = [entry for entry in store.entries if entry.owner != "aside"]
+
+    def never_healed(self, turns: list[Turn]) -> Iterator[float | None]:
+        with self.rig() as rig, self.rig() as exact:
+            for turn in turns:
+                prompt = rig.vocabulary.tokenize(turn.prompt)
+                tokens, reference = self.reference(exact, prompt)
+                reply = rig.complete(prompt, forced=tokens)
+                yield mean_kl(reference, reply.logprobs) if reply.usage.moved_tokens else None
+                _add_reply(rig, turn)
+
+    def floor(self, turn: Turn) -> float:
+        """The reference against a run with the cache off: the noise of other batch sizes."""
+        with self.rig() as rig:
+            prompt = rig.vocabulary.tokenize(turn.prompt)
+            tokens, reference = self.reference(rig, prompt)
+            return mean_kl(
+                rig.complete(prompt, forced=tokens, cache_mode="off").logprobs, reference
+            )
+
+
+def _add_reply(rig: Rig, turn: Turn) -> None:
+    rig.complete(rig.vocabulary.tokenize(turn.prompt + turn.reply)[: CONTEXT - 1])
+
+
+def _collect(label: str, figures: Iterator[float | None]) -> list[float]:
+    print(f"{label}:", end="")
+    spliced = []
+    for figure in figures:
+        print(" -" if figure is None else f" {figure:.3f}", end="", flush=True)
+        spliced += [] if figure is None else [figure]
+    summary = f"mean {np.mean(spliced):.4f}, most {max(spliced):.4f}" if spliced else "all exact"
+    print(f"\n{label}: {len(spliced)} spliced turns, {summary}")
+    return spliced
+
+
+def _print_trend(figures: list[float]) -> None:
+    late = figures[len(figures) // 2 :]
+    if len(late) > 3:
+        (slope, _), covariance = np.polyfit(range(len(late)), late, 1, cov=True)
+        print(f"second half: {slope:+.5f} a turn, standard error {covariance[0, 0] ** 0.5:.5f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="traces to run (default: all)")
+    parser.add_argument("--traces", type=Path, default=BUILT_IN)
+    parser.add_argument("--turns", type=int, help="stop each trace early")
+    parser.add_argument("--quick", action="store_const", const=4, dest="turns")
+    parser.add_argument("--only", choices=["healed", "never-healed"])
+    parser.add_argument("--cache-type", default="f16")
+    parser.add_argument("--threads", type=int)
+    options = parser.parse_args()
+    drift = Drift(smol_model(), options.threads, options.cache_type)
+    for name in options.names or trace_names(options.traces):
+        turns = read_trace(name, options.traces)[: options.turns]
+        if options.only != "never-healed":
+            _collect(f"{name}, healed", drift.healed(turns))
+            print(f"{name}, healed against the cache off, last turn: {drift.floor(turns[-1]):.4f}")
+        if options.only == "never-healed" or (name == "long" and not options.only):
+            _print_trend(_collect(f"{name}, never healed", drift.never_healed(turns)))
+
+
+if __name__ == "__main__":
+    main()

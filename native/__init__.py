@@ -1,0 +1,1 @@
+"""The engine: request and event types, libllama, the scheduler, the cache and the samplers."""

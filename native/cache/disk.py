@@ -1,0 +1,112 @@
+"""The disk tier: one folder of entries for all models, under one budget."""
+
+import logging
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+from tapster.native.cache import disk_file
+from tapster.native.cache.blocks import Block
+from tapster.native.cache.disk_file import PARTIAL_SUFFIX, Header, UnreadableFile
+from tapster.native.cache.entry import Entry
+
+log = logging.getLogger(__name__)
+
+_SUFFIX = ".kv"
+# Shorter chats are evaluated faster than they are worth keeping.
+SHORTEST_ENTRY = 128
+# Enough old versions for the other speakers of a small group.
+SUPERSEDED_KEPT = 3
+# Every entry is a candidate in every plan.
+_MOST_FILES = 256
+
+
+def clear_folder(folder: Path) -> int:
+    """Deletes the cache's files, and no others. Returns the bytes freed."""
+    files = [*folder.glob(f"*{_SUFFIX}"), *folder.glob(f"*{PARTIAL_SUFFIX}")]
+    size = sum(file.stat().st_size for file in files)
+    for file in files:
+        file.unlink()
+    return size
+
+
+class Disk:
+    def __init__(self, folder: Path, fingerprint: str, budget: int) -> None:
+        self._folder, self._fingerprint, self._budget = folder, fingerprint, budget
+        self._writer = ThreadPoolExecutor(1, "tapster-disk")
+        self._writing: Future[None] | None = None
+        # Both run from the least recently used file.
+        self._sizes: dict[Path, int] = {}
+        self.entries: dict[Path, Entry] = {}
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for leftover in folder.glob(f"*{PARTIAL_SUFFIX}"):
+            self.delete(leftover)
+        for path in sorted(folder.glob(f"*{_SUFFIX}"), key=lambda path: path.stat().st_mtime_ns):
+            self._adopt(path)
+        self._make_room(0)
+
+    def _adopt(self, path: Path) -> None:
+        self._sizes[path] = path.stat().st_size
+        if path.name.startswith(self._fingerprint):
+            try:
+                header = disk_file.read_header(path, self._fingerprint)
+            except UnreadableFile as error:
+                self.discard(error)
+            else:
+                self.entries[path] = disk_file.entry_in(path, header)
+
+    def write(self, entry: Entry) -> None:
+        """Starts to write a fully saved entry, which can be planned with at once."""
+        entry.written_to_disk = True
+        header, blocks = disk_file.describe(entry, self._fingerprint)
+        # The blocks, the zip's two records of each, and the tokens as text.
+        size = sum(header.block_sizes) + 256 * len(blocks) + 8 * len(header.tokens) + 1024
+        if len(entry.tokens) < SHORTEST_ENTRY or size > self._budget:
+            return
+        # One write at a time, or evicted entries would pile up in RAM.
+        self.finish_writing()
+        self._make_room(size)
+        path = self._folder / f"{self._fingerprint}-{uuid.uuid4().hex}{_SUFFIX}"
+        self._writing = self._writer.submit(_write_or_warn, path, header, blocks)
+        self._sizes[path] = size
+        self.entries[path] = disk_file.entry_in(path, header, self._writing)
+        self.entries[path].superseded = entry.superseded
+
+    def _make_room(self, size: int) -> None:
+        superseded = [path for path, entry in self.entries.items() if entry.superseded]
+        for path in superseded[:-SUPERSEDED_KEPT]:
+            self.delete(path)
+        for path in sorted(self._sizes, key=lambda path: path not in superseded):
+            if sum(self._sizes.values()) + size <= self._budget and len(self._sizes) < _MOST_FILES:
+                break
+            self.delete(path)
+
+    def discard(self, error: UnreadableFile) -> None:
+        log.warning("%s", error)
+        self.delete(error.path)
+
+    def delete(self, path: Path) -> None:
+        self._sizes.pop(path, None)
+        self.entries.pop(path, None)
+        # A file that cannot be deleted is no reason to fail a request.
+        with suppress(OSError):
+            path.unlink()
+
+    def finish_writing(self) -> None:
+        if self._writing:
+            wait([self._writing])
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+
+def _write_or_warn(path: Path, header: Header, blocks: list[Block]) -> None:
+    try:
+        disk_file.write_file(path, header, blocks)
+    except OSError as error:
+        log.warning(
+            "A chat's cache was not written to %s: %s. Free some space, or set --cache-disk 0.",
+            path.parent,
+            error,
+        )

@@ -1,0 +1,37 @@
+"""One version of one chat, and where its cells are."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tapster.native.arrays import Tokens
+from tapster.native.cache.blocks import Block, Extent, gaps
+from tapster.native.cache.matching import Hashes, anchors_of
+
+
+@dataclass(eq=False)
+class Entry:
+    owner: str
+    tokens: Tokens
+    # This many leading tokens hold what a cold evaluation would give.
+    exact: int = 0
+    # Set while the cells are in the pool.
+    sequence: int | None = None
+    extents: list[Extent] = field(default_factory=list)
+    # State that cannot be cut back, by the length at which it was taken.
+    checkpoints: dict[int, Block] = field(default_factory=dict)
+    # A newer entry holds most of this one, so it is the first to go.
+    superseded: bool = False
+    written_to_disk: bool = False
+
+    @cached_property
+    def anchors(self) -> Hashes:
+        """Read only once the tokens are final."""
+        return anchors_of(self.tokens)
+
+    @property
+    def blocks(self) -> set[Block]:
+        return {*(extent.block for extent in self.extents), *self.checkpoints.values()}
+
+    @property
+    def unsaved(self) -> list[tuple[int, int]]:
+        return list(gaps(self.extents, 0, len(self.tokens)))

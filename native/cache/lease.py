@@ -1,0 +1,67 @@
+"""A running request's hold on the pool: the tokens it must reach, and how far it is."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from tapster.native.arrays import Tokens
+from tapster.native.cache.blocks import Extent
+from tapster.native.cache.entry import Entry
+from tapster.native.libllama.context import Slice
+
+
+@dataclass(frozen=True)
+class StagedRun:
+    """Cells that wait at their new positions until the text before them is evaluated."""
+
+    start: int
+    stop: int
+    extents: list[Extent]
+
+
+class Lease:
+    def __init__(self, prompt: Tokens, owner: str, context: int) -> None:
+        self._goal = np.empty(context, np.int32)
+        self._goal[: len(prompt)] = prompt
+        self.goal_length = self.prompt_length = len(prompt)
+        self.entry = Entry(owner, self._goal[:0])
+        self.staging: int | None = None
+        self.staged: deque[StagedRun] = deque()
+        self.checkpoints_due: list[int] = []
+        self.exact_tokens = self.moved_tokens = self.evaluated_tokens = 0
+        self.no_splice_reason: str | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.entry.tokens)
+
+    @property
+    def in_prompt(self) -> bool:
+        return self.length < self.prompt_length
+
+    @property
+    def tokens_to_evaluate(self) -> int:
+        return self.goal_length - self.length - sum(run.stop - run.start for run in self.staged)
+
+    @property
+    def sequence(self) -> int:
+        assert self.entry.sequence is not None
+        return self.entry.sequence
+
+    def append(self, token: int) -> None:
+        self._goal[self.goal_length] = token
+        self.goal_length += 1
+
+    def grow_to(self, length: int) -> None:
+        self.entry.tokens = self._goal[:length]
+
+    def next_slice(self, most: int) -> Slice:
+        start, last = self.length, self.goal_length - 1
+        if start == last:
+            return Slice(self.sequence, start, self._goal[start : last + 1], wants_logits=True)
+        # The last token runs in a step of its own, so that a send and its swipe round alike.
+        stops = [last, start + most, *(at for at in self.checkpoints_due if at > start)]
+        if self.staged:
+            stops.append(self.staged[0].start)
+        return Slice(self.sequence, start, self._goal[start : min(stops)])

@@ -1,0 +1,123 @@
+"""Decides which stored tokens a prompt reuses. Sources come newest first, and ties go to them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tapster.native.arrays import Tokens, shared_prefix_length
+from tapster.native.cache.matching import Match, WindowIndex
+from tapster.native.cache.plan import Plan, Run, Source, Tier
+
+SHORTEST_RUN = 32
+# A moved run's first tokens and the prompt's last ones lean most on what comes before them.
+SEAM = 8
+TAIL = 32
+# A splice must save this many tokens to be worth any loss of fidelity.
+LEAST_SAVING = 128
+# Handicaps in tokens: for the time a copy takes, and for cells that were already moved once.
+_TIER_HANDICAP = {Tier.POOL: 0, Tier.RAM: 32, Tier.DISK: 128}
+_INEXACT_HANDICAP = 64
+_LEAST_DISK_PREFIX = 32
+
+SMALL_SAVING = f"it would save under {LEAST_SAVING} tokens"
+OTHER_CHAT = "the shared text is too small a part of any one stored chat"
+
+
+def plan_reuse(prompt: Tokens, sources: Sequence[Source], splice_ban: str | None) -> Plan:
+    """`splice_ban` is the reason, if any, why only exact cells may be used."""
+    # The cache holds no logits, so the last token always runs again.
+    shared = [shared_prefix_length(source.tokens, prompt[:-1]) for source in sources]
+    exact = _exact_plan(sources, shared)
+    if exact.reused == len(prompt) - 1:
+        return exact
+    prefix = _extend_prefix(exact.runs, sources, shared)
+    start = prefix[-1].end if prefix else 0
+    is_swipe = start == len(prompt) - 1
+    moved, reason = ([], None) if is_swipe else _moved_runs(prompt, sources, shared, start)
+    spliced = Plan((*prefix, *moved), exact.exact)
+    saving = spliced.reused - exact.reused
+    if saving < LEAST_SAVING and not is_swipe:
+        return replace(exact, no_splice_reason=reason or (SMALL_SAVING if saving else None))
+    return replace(exact, no_splice_reason=splice_ban) if splice_ban else spliced
+
+
+def _exact_plan(sources: Sequence[Source], shared: Sequence[int]) -> Plan:
+    lengths = [min(length, source.exact) for source, length in zip(sources, shared, strict=True)]
+    for index, source in enumerate(sources):
+        if source.checkpoints is not None:
+            usable = (at for at in source.checkpoints if at <= lengths[index])
+            lengths[index] = max(usable, default=0)
+    if any(source.checkpoints is not None for source in sources):
+        runs = _extend_prefix((), sources, lengths)
+    else:
+        # Cells that are in the pool already need no copy, even if another source goes further.
+        pooled = [n * (s.tier is Tier.POOL) for s, n in zip(sources, lengths, strict=True)]
+        runs = _extend_prefix(_extend_prefix((), sources, pooled), sources, lengths)
+    return Plan(runs, runs[-1].end if runs else 0)
+
+
+def _extend_prefix(
+    runs: tuple[Run, ...], sources: Sequence[Source], lengths: Sequence[int]
+) -> tuple[Run, ...]:
+    def worth(index: int) -> tuple[int, int]:
+        tier = sources[index].tier
+        return lengths[index] - _LEAST_DISK_PREFIX * (tier is Tier.DISK), -tier
+
+    start = runs[-1].end if runs else 0
+    best = max(range(len(sources)), key=worth, default=None)
+    if best is None or worth(best)[0] <= start:
+        return runs
+    if runs and runs[-1].source == best:
+        return (*runs[:-1], replace(runs[-1], length=lengths[best] - runs[-1].target))
+    return (*runs, Run(best, start, start, lengths[best] - start))
+
+
+def _moved_runs(
+    prompt: Tokens, sources: Sequence[Source], shared: Sequence[int], start: int
+) -> tuple[list[Run], str | None]:
+    index = WindowIndex(prompt)
+    remainder = len(prompt) - start
+    offers: list[tuple[int, int, Match]] = []
+    most_matched = 0
+    for number, source in enumerate(sources):
+        matches = index.matches(source.tokens, source.anchors, start)
+        matched = sum(match.length for match in matches)
+        most_matched = max(most_matched, matched)
+        # Cells from another chat would carry that chat's words into this one.
+        if 4 * matched >= remainder:
+            offers += _ranked(number, source, matches, shared[number], matched)
+    if 2 * most_matched < remainder:
+        return [], OTHER_CHAT if most_matched >= LEAST_SAVING else None
+    return _claim(sorted(offers), start, len(prompt) - TAIL), None
+
+
+def _ranked(
+    number: int, source: Source, matches: list[Match], shared: int, matched: int
+) -> list[tuple[int, int, Match]]:
+    """Ranks each match by how many tokens before it differ between the source and the prompt."""
+    offers = []
+    alike = shared
+    for match in matches:
+        foreign, missing = max(0, match.origin - alike), max(0, match.target - alike)
+        handicap = _TIER_HANDICAP[source.tier]
+        handicap += _INEXACT_HANDICAP * (match.origin + match.length > source.exact)
+        if foreign <= shared + matched:
+            offers.append((foreign + missing + handicap, number, match))
+        alike += match.length
+    return offers
+
+
+def _claim(offers: list[tuple[int, int, Match]], start: int, stop: int) -> list[Run]:
+    """Each offer, best first, takes the parts of the prompt that no better one took."""
+    runs = []
+    gaps = [(start, stop)]
+    for _, number, (target, origin, length) in offers:
+        left = []
+        for gap_start, gap_stop in gaps:
+            low, high = max(gap_start, target), min(gap_stop, target + length)
+            if high - low < SHORTEST_RUN:
+                left.append((gap_start, gap_stop))
+                continue
+            runs.append(Run(number, origin + low - target + SEAM, low + SEAM, high - low - SEAM))
+            left += [(gap_start, low), (high, gap_stop)]
+        gaps = [(low, high) for low, high in left if high - low >= SHORTEST_RUN]
+    return sorted(runs, key=lambda run: run.target)

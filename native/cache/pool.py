@@ -1,0 +1,51 @@
+"""The KV pool: hands out sequences and copies their cells out and back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from tapster.native.cache.entry import Entry
+from tapster.native.cache.lease import Lease
+from tapster.native.cache.plan import Run
+from tapster.native.libllama.context import Context
+
+
+class Pool(ABC):
+    def __init__(self, context: Context, sequences: int) -> None:
+        self.context = context
+        self._sequences = sequences
+        self.free_sequences = list(range(sequences))
+
+    def take_sequence(self) -> int:
+        if len(self.free_sequences) == self._sequences:
+            # Cells fill from the start again, so a cold prompt rounds the same way every time.
+            self.reset()
+        return self.free_sequences.pop()
+
+    def give_back(self, sequence: int) -> None:
+        self.context.remove(sequence)
+        self.free_sequences.append(sequence)
+
+    def evict(self, entry: Entry) -> None:
+        assert entry.sequence is not None
+        self.give_back(entry.sequence)
+        entry.sequence = None
+
+    def reset(self) -> None:
+        self.context.clear()
+        self.free_sequences = list(range(self._sequences))
+
+    @abstractmethod
+    def save(self, entry: Entry, start: int, stop: int) -> None:
+        """Give these positions extents."""
+
+    @abstractmethod
+    def cells_to_load(self, source: Entry) -> int:
+        """Free cells that reusing a part of the source takes, whatever the prompt's length."""
+
+    @abstractmethod
+    def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], taken: Entry | None) -> None:
+        """Bring runs to the lease: from the cells of `taken`, which loses them, or from extents."""
+
+    @abstractmethod
+    def advance(self, lease: Lease) -> None:
+        """Do what is due now that the lease has grown."""

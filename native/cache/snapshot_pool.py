@@ -1,0 +1,50 @@
+"""The pool of a model with recurrent or sliding state, which goes back only to checkpoints."""
+
+from collections.abc import Sequence
+
+from tapster.native.cache.blocks import Extent, RamBlock
+from tapster.native.cache.checkpoints import thin_out
+from tapster.native.cache.entry import Entry
+from tapster.native.cache.lease import Lease
+from tapster.native.cache.plan import Run
+from tapster.native.cache.pool import Pool
+from tapster.native.libllama.context import Context
+
+
+class SnapshotPool(Pool):
+    def __init__(self, context: Context, checkpoint_bytes: int) -> None:
+        super().__init__(context, context.sequences)
+        self._checkpoint_bytes = checkpoint_bytes
+
+    def save(self, entry: Entry, start: int, stop: int) -> None:
+        assert entry.sequence is not None
+        if not entry.extents:
+            block = RamBlock(self.context.save(entry.sequence))
+            entry.extents = [Extent(0, len(entry.tokens), 0, block)]
+
+    def cells_to_load(self, source: Entry) -> int:
+        return len(source.tokens)
+
+    def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], taken: Entry | None) -> None:
+        lease.entry.sequence = self.take_sequence() if taken is None else taken.sequence
+        for run, source in runs:
+            if source is taken:
+                source.sequence = None
+            else:
+                self.context.restore(lease.sequence, source.extents[0].block.load().data)
+            if run.length < len(source.tokens):
+                state = source.checkpoints[run.length].load().data
+                self.context.restore(lease.sequence, state, partial=True)
+                self.context.remove(lease.sequence, run.length)
+            earlier = {at: state for at, state in source.checkpoints.items() if at <= run.length}
+            lease.entry.checkpoints, lease.entry.extents = earlier, []
+            lease.grow_to(run.length)
+
+    def advance(self, lease: Lease) -> None:
+        checkpoints = lease.entry.checkpoints
+        if lease.length not in lease.checkpoints_due or lease.length in checkpoints:
+            return
+        state = RamBlock(self.context.save(lease.sequence, partial=True))
+        checkpoints[lease.length] = state
+        kept = thin_out(sorted(checkpoints), self._checkpoint_bytes // state.size)
+        lease.entry.checkpoints = {at: checkpoints[at] for at in kept}

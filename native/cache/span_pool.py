@@ -1,0 +1,116 @@
+"""The pool of a model with plain attention, where any span of cells can be cut out and kept."""
+
+from collections.abc import Callable, Sequence
+
+from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps
+from tapster.native.cache.entry import Entry
+from tapster.native.cache.lease import Lease, StagedRun
+from tapster.native.cache.plan import Run
+from tapster.native.cache.pool import Pool
+from tapster.native.libllama.context import Context, Slice
+
+# A block is restored whole and then trimmed, so the pool has this many cells to spare.
+BLOCK_CELLS = 256
+
+
+def sequences_needed(parallel: int) -> int:
+    # One for each request, one for its staged runs, and the scratch sequence.
+    return 2 * parallel + 1
+
+
+class SpanPool(Pool):
+    def __init__(self, context: Context, block_cells: int) -> None:
+        super().__init__(context, context.sequences - 1)
+        self._scratch = context.sequences - 1
+        self.block_cells = block_cells
+
+    def save(self, entry: Entry, start: int, stop: int) -> None:
+        assert entry.sequence is not None
+        for gap_start, gap_stop in list(gaps(entry.extents, start, stop)):
+            for low in range(gap_start, gap_stop, self.block_cells):
+                high = min(low + self.block_cells, gap_stop)
+                self.context.share(entry.sequence, self._scratch, low, high)
+                block = RamBlock(self.context.save(self._scratch))
+                self.context.remove(self._scratch)
+                entry.extents.append(Extent(low, high, low, block))
+
+    def cells_to_load(self, source: Entry) -> int:
+        return 0
+
+    def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], taken: Entry | None) -> None:
+        in_place = self._pick_in_place(runs, taken)
+        lease.entry.sequence = self.take_sequence() if taken is None else taken.sequence
+        lease.staging = self.take_sequence()
+        kept = self._stage_in_place(lease, lease.staging, in_place)
+        self.context.remove(lease.sequence, kept)
+        if taken is not None:
+            taken.sequence = None
+        for run, source in runs:
+            extents = clip(
+                source.extents, run.origin, run.origin + run.length, run.target - run.origin
+            )
+            if run not in in_place:
+                for extent in sorted(extents, key=lambda extent: extent.start):
+                    self._restore(extent, lease.staging)
+            lease.staged.append(StagedRun(run.target, run.end, extents))
+
+    def _pick_in_place(self, runs: Sequence[tuple[Run, Entry]], taken: Entry | None) -> list[Run]:
+        picked: list[Run] = []
+        for run, source in runs:
+            if source is not taken:
+                continue
+            start, stop = run.origin, run.origin + run.length
+            # A cell has one position, so text that the prompt repeats needs a copy.
+            if any(other.origin < stop and start < other.origin + other.length for other in picked):
+                self.save(source, start, stop)
+            else:
+                picked.append(run)
+        return picked
+
+    def _stage_in_place(self, lease: Lease, staging: int, runs: list[Run]) -> int:
+        """Returns how many leading cells stay where they are."""
+        kept = 0
+        for run in runs:
+            if run.origin == run.target == kept:
+                kept = run.end
+                continue
+            stop = run.origin + run.length
+            self.context.hand_over(lease.sequence, self._scratch, run.origin, stop)
+            self.context.shift(self._scratch, run.target - run.origin)
+            self.context.hand_over(self._scratch, staging)
+        return kept
+
+    def _restore(self, extent: Extent, staging: int) -> None:
+        self.context.restore(self._scratch, extent.block.load().data)
+        self.context.remove(self._scratch, 0, extent.origin)
+        self.context.remove(self._scratch, extent.origin + extent.stop - extent.start)
+        self.context.shift(self._scratch, extent.start - extent.origin)
+        self.context.hand_over(self._scratch, staging)
+
+    def advance(self, lease: Lease) -> None:
+        if lease.staging is None:
+            return
+        # libllama only appends to a sequence, so each run waits for the text before it.
+        while lease.staged and lease.staged[0].start == lease.length:
+            run = lease.staged.popleft()
+            self.context.hand_over(lease.staging, lease.sequence, run.start, run.stop)
+            lease.entry.extents += run.extents
+            lease.grow_to(run.stop)
+        if not lease.staged:
+            self.give_back(lease.staging)
+            lease.staging = None
+
+    def heal(self, entry: Entry, count: int, interrupted: Callable[[], bool]) -> None:
+        """Evaluate the first tokens that are not exact again, in place."""
+        assert entry.sequence is not None
+        start, length = entry.exact, len(entry.tokens)
+        stop = min(start + count, start + BLOCK_CELLS, length)
+        # The slice's old cells wait with the rest, in the spare room, until the new ones exist.
+        self.context.hand_over(entry.sequence, self._scratch, start)
+        part = Slice(entry.sequence, start, entry.tokens[start:stop])
+        if self.context.decode_unless(part, interrupted):
+            self.context.remove(self._scratch, start, stop)
+            entry.extents = clip(entry.extents, 0, start) + clip(entry.extents, stop, length)
+            entry.exact = stop
+            entry.written_to_disk = False
+        self.context.hand_over(self._scratch, entry.sequence)

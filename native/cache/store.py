@@ -1,0 +1,75 @@
+"""The idle entries, and which of them the RAM budget has room for."""
+
+from tapster.native.arrays import shared_prefix_length
+from tapster.native.cache.disk import SUPERSEDED_KEPT, Disk
+from tapster.native.cache.entry import Entry
+from tapster.native.cache.matching import WindowIndex
+from tapster.native.cache.plan import Tier
+
+# Every entry is a candidate in every plan.
+_MOST_ENTRIES = 256
+# Old versions of a chat hold the lore that comes back and the other speakers' cards.
+_MOST_SUPERSEDED = 48
+SUPERSEDING_SHARE = 0.75
+
+
+class Store:
+    def __init__(self, ram_budget: int, disk: Disk | None) -> None:
+        self.ram_budget = ram_budget
+        self.disk = disk
+        # Oldest first. Each is in the pool, or fully saved, or both.
+        self.entries: list[Entry] = []
+
+    @property
+    def residents(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.sequence is not None]
+
+    @property
+    def ram_used(self) -> int:
+        return sum(block.size for block in set().union(*(entry.blocks for entry in self.entries)))
+
+    def owned_by(self, owner: str) -> list[tuple[Entry, Tier]]:
+        """Newest first."""
+        on_disk = self.disk.entries.values() if self.disk else ()
+        placed = [(entry, Tier.DISK) for entry in on_disk]
+        placed += [(e, Tier.RAM if e.sequence is None else Tier.POOL) for e in self.entries]
+        return [(entry, tier) for entry, tier in reversed(placed) if entry.owner == owner]
+
+    def add(self, entry: Entry) -> None:
+        index = WindowIndex(entry.tokens)
+        for older, tier in self.owned_by(entry.owner):
+            older.superseded |= index.share_found(older.anchors) >= SUPERSEDING_SHARE
+            if tier is Tier.RAM and _contains(entry, older):
+                self.entries.remove(older)
+        self.entries.append(entry)
+
+    def trim(self) -> None:
+        """Drops old versions, then moves the least recent chats to disk, until the budget holds."""
+        idle = [entry for entry in self.entries if entry.sequence is None]
+        superseded = [entry for entry in idle if entry.superseded]
+        for number, entry in enumerate(superseded + [e for e in idle if not e.superseded]):
+            too_many = len(superseded) - number > _MOST_SUPERSEDED
+            if not (too_many or len(self.entries) > _MOST_ENTRIES or self._over_budget()):
+                return
+            if self.disk and not (entry.superseded or entry.written_to_disk):
+                self.disk.write(entry)
+            self.entries.remove(entry)
+        for entry in self.residents:
+            if self._over_budget():
+                entry.extents = []
+
+    def _over_budget(self) -> bool:
+        return self.ram_used > self.ram_budget
+
+    def worth_writing(self) -> list[Entry]:
+        superseded = [entry for entry in self.entries if entry.superseded]
+        too_old = superseded[:-SUPERSEDED_KEPT]
+        return [e for e in self.entries if not e.written_to_disk and e not in too_old]
+
+
+def _contains(entry: Entry, older: Entry) -> bool:
+    return (
+        shared_prefix_length(entry.tokens, older.tokens) == len(older.tokens)
+        and entry.exact >= older.exact
+        and entry.checkpoints.keys() >= older.checkpoints.keys()
+    )

@@ -1,0 +1,66 @@
+"""What a backend reports while it answers. A reply ends with one `Done`, or with an error."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Finish = Literal["eos", "stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    total: int
+    cached: int
+    processed: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    piece: bytes
+    logprob: float | None = None
+    alternatives: tuple["Token", ...] = ()
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    tokens: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    reply_tokens: int = 0
+    # Each prompt token that was reached counts as exactly one of these three.
+    exact_tokens: int = 0
+    moved_tokens: int = 0
+    evaluated_tokens: int = 0
+    no_splice_reason: str | None = None
+    queue_seconds: float = 0
+    # From leaving the queue to the first token; `cache_seconds` is a part of it.
+    prompt_seconds: float = 0
+    cache_seconds: float = 0
+    reply_seconds: float = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.exact_tokens + self.moved_tokens
+
+    @property
+    def seconds_per_reply_token(self) -> float:
+        # The first token comes out of the prompt's last step.
+        return self.reply_seconds / (self.reply_tokens - 1) if self.reply_tokens > 1 else 0
+
+
+@dataclass(frozen=True)
+class Done:
+    finish: Finish
+    usage: Usage
+    seed: int
+    stop_string: str = ""
+    # Tokens of old history that were cut to make the prompt fit.
+    cut_tokens: int = 0
+
+
+Event = Progress | Text | Done

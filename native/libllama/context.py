@@ -1,0 +1,213 @@
+"""A model's KV cells and the step that fills them. One thread owns a context."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tapster.native.arrays import Bytes, Logits, Tokens
+from tapster.native.errors import EngineError, StartupError
+from tapster.native.libllama.library import api, take_errors
+from tapster.native.libllama.model import Model
+from tapster.native.padding import Padding
+from tapster.native.settings import ModelSettings
+
+_GGML_TYPES = {
+    "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20,
+    "bf16": 30,
+}  # fmt: skip
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+_ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
+_PASSED_THROUGH = (
+    "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor",
+    "yarn_beta_fast", "yarn_beta_slow",
+)  # fmt: skip
+_END = -1
+_ABORTED = 2
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Tokens that continue a sequence at its end."""
+
+    sequence: int
+    position: int
+    tokens: Tokens
+    wants_logits: bool = False
+
+
+def _parameters(settings: ModelSettings, cells: int, sequences: int) -> Any:
+    params = api.llama_context_default_params()
+    params.n_ctx, params.n_seq_max, params.kv_unified = cells, sequences, True
+    params.n_batch, params.n_ubatch = settings.batch_size, settings.ubatch_size
+    params.n_outputs_max = sequences
+    params.n_threads = settings.threads
+    params.n_threads_batch = settings.threads_batch or settings.threads
+    params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attn]
+    params.type_k = _GGML_TYPES[settings.cache_type_k]
+    params.type_v = _GGML_TYPES[settings.cache_type_v]
+    params.offload_kqv, params.swa_full = settings.kv_offload, settings.swa_full
+    params.rope_scaling_type = _ROPE_SCALING[settings.rope_scaling]
+    params.no_perf = True
+    if settings.rope_scale:
+        params.rope_freq_scale = 1 / settings.rope_scale
+    for name in _PASSED_THROUGH:
+        if (value := getattr(settings, name)) is not None:
+            setattr(params, name, value)
+    return params
+
+
+def _check(code: int) -> None:
+    if code:
+        raise EngineError(f"llama.cpp failed to evaluate (code {code}): {take_errors()}")
+
+
+class Context:
+    def __init__(self, model: Model, settings: ModelSettings, cells: int, sequences: int) -> None:
+        # libllama overwrites a cell that lies behind the sliding window unless two sequences
+        # hold it, even with swa_full. So then every sequence has a twin that holds it too.
+        self._twins = (0, sequences) if settings.swa_full else (0,)
+        params = _parameters(settings, cells, sequences * len(self._twins))
+        if settings.swa_full:
+            params.n_batch = min(params.n_batch, params.n_ubatch)
+        self._handle = api.llama_init_from_model(model.handle, params)
+        if not self._handle:
+            raise StartupError(
+                f"No context of {settings.ctx_size} tokens could be made: {take_errors()}. If "
+                "memory ran out, lower --ctx-size or --gpu-layers."
+            )
+        self.sequences = sequences
+        self.padding: Padding | None = None
+        self.batch_size: int = api.llama_n_batch(self._handle)
+        self._memory = api.llama_get_memory(self._handle)
+        self._vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model.handle))
+        self._make_batch()
+
+    def _make_batch(self) -> None:
+        size = self.batch_size
+        self._tokens, self._positions, self._owners = np.zeros((3, size), np.int32)
+        self._outputs = np.zeros(size, np.int8)
+        self._owner_counts = np.ones(size, np.int32)
+        self._owner_pointers = (self._owners.ctypes.data + 4 * np.arange(size)).astype(np.uintp)
+        self._batch = api.llama_batch()
+        types = dict(api.llama_batch._fields_)
+        for name, array in (
+            ("token", self._tokens),
+            ("pos", self._positions),
+            ("n_seq_id", self._owner_counts),
+            ("seq_id", self._owner_pointers),
+            ("logits", self._outputs),
+        ):
+            setattr(self._batch, name, array.ctypes.data_as(types[name]))
+
+    def close(self) -> None:
+        api.llama_free(self._handle)
+
+    @property
+    def can_shift(self) -> bool:
+        return bool(api.llama_memory_can_shift(self._memory))
+
+    def decode(self, slices: Sequence[Slice]) -> list[Logits | None]:
+        """The logits after each slice that wants them, valid until the next call."""
+        code, rows = self._run(slices)
+        _check(code)
+        return [None if row is None else self._logits(row) for row in rows]
+
+    def decode_unless(self, part: Slice, interrupted: Callable[[], bool]) -> bool:
+        """Gives up at once when interrupted, on a CPU, and then leaves no cell of the slice."""
+        callback = api.ggml_abort_callback(lambda _: interrupted())
+        api.llama_set_abort_callback(self._handle, callback, None)
+        try:
+            code, _ = self._run([part])
+        finally:
+            api.llama_set_abort_callback(self._handle, api.ggml_abort_callback(), None)
+        if code == _ABORTED:
+            self.remove(part.sequence, part.position)
+            return False
+        _check(code)
+        return True
+
+    def _run(self, slices: Sequence[Slice]) -> tuple[int, list[int | None]]:
+        last, filler = slices[-1], 0
+        depth = last.position + len(last.tokens)
+        if self.padding and not last.wants_logits:
+            filler = self.padding.filler(sum(len(part.tokens) for part in slices), depth)
+        if filler:
+            # Attention looks only backwards, so the real tokens never see the filler.
+            slices = [*slices[:-1], replace(last, tokens=np.pad(last.tokens, (0, filler)))]
+        rows = self._fill(slices)
+        code: int = api.llama_decode(self._handle, self._batch)
+        # A GPU returns before it is done, and slices are sized by the time they take.
+        api.llama_synchronize(self._handle)
+        if filler:
+            self.remove(last.sequence, depth)
+        for part in slices:
+            self._pin(part.sequence, part.position)
+        return code, rows
+
+    def _fill(self, slices: Sequence[Slice]) -> list[int | None]:
+        end = 0
+        last_rows: list[int | None] = []
+        for part in slices:
+            start, end = end, end + len(part.tokens)
+            self._tokens[start:end] = part.tokens
+            self._positions[start:end] = np.arange(part.position, part.position + end - start)
+            self._owners[start:end] = part.sequence
+            self._outputs[start:end] = 0
+            self._outputs[end - 1] = part.wants_logits
+            last_rows.append(end - 1 if part.wants_logits else None)
+        self._batch.n_tokens = end
+        return last_rows
+
+    def _logits(self, row: int) -> Logits:
+        address = ctypes.addressof(api.llama_get_logits_ith(self._handle, row).contents)
+        row_type = ctypes.c_float * self._vocabulary_size
+        return np.frombuffer(row_type.from_address(address), np.float32)
+
+    def _pin(self, sequence: int, start: int) -> None:
+        for twin in self._twins[1:]:
+            api.llama_memory_seq_cp(self._memory, sequence, sequence + twin, start, _END)
+
+    def clear(self) -> None:
+        api.llama_memory_clear(self._memory, False)
+
+    def remove(self, sequence: int, start: int = 0, stop: int = _END) -> None:
+        for twin in self._twins:
+            if not api.llama_memory_seq_rm(self._memory, sequence + twin, start, stop):
+                raise EngineError(f"llama.cpp cannot cut a sequence at position {start}")
+
+    def share(self, source: int, target: int, start: int = 0, stop: int = _END) -> None:
+        for twin in self._twins:
+            api.llama_memory_seq_cp(self._memory, source + twin, target + twin, start, stop)
+
+    def hand_over(self, source: int, target: int, start: int = 0, stop: int = _END) -> None:
+        self.share(source, target, start, stop)
+        self.remove(source, start, stop)
+
+    def shift(self, sequence: int, distance: int) -> None:
+        """The keys turn at the next decode; until then the sequence must not be saved."""
+        if distance:
+            api.llama_memory_seq_add(self._memory, sequence, 0, _END, distance)
+
+    def length(self, sequence: int) -> int:
+        return int(api.llama_memory_seq_pos_max(self._memory, sequence)) + 1
+
+    def saved_size(self, sequence: int, *, partial: bool = False) -> int:
+        return int(api.llama_state_seq_get_size_ext(self._handle, sequence, int(partial)))
+
+    def save(self, sequence: int, *, partial: bool = False) -> Bytes:
+        """With `partial`, only the state that cannot be cut back: recurrent or sliding."""
+        data = np.empty(self.saved_size(sequence, partial=partial), np.uint8)
+        self._transfer(api.llama_state_seq_get_data_ext, sequence, data, partial)
+        return data
+
+    def restore(self, sequence: int, data: Bytes, *, partial: bool = False) -> None:
+        self._transfer(api.llama_state_seq_set_data_ext, sequence, data, partial)
+        self._pin(sequence, 0)
+
+    def _transfer(self, function: Any, sequence: int, data: Bytes, partial: bool) -> None:
+        pointer = data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        if not function(self._handle, pointer, len(data), sequence, int(partial)):
+            raise EngineError(f"llama.cpp failed to copy cached state: {take_errors()}")

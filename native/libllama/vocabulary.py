@@ -1,0 +1,56 @@
+"""Text to tokens and back. Safe on any thread."""
+
+import ctypes
+from collections.abc import Sequence
+
+from tapster.native.errors import RequestError
+from tapster.native.libllama.library import api
+from tapster.native.libllama.model import Model
+
+
+class Vocabulary:
+    def __init__(self, model: Model) -> None:
+        self.handle = api.llama_model_get_vocab(model.handle)
+        self.size: int = api.llama_vocab_n_tokens(self.handle)
+        self.bos: int | None = self._known(api.llama_vocab_bos(self.handle))
+        self.eos: int | None = self._known(api.llama_vocab_eos(self.handle))
+        self.adds_bos = self.bos is not None and bool(api.llama_vocab_get_add_bos(self.handle))
+        every = range(self.size)
+        self.controls = frozenset(t for t in every if api.llama_vocab_is_control(self.handle, t))
+        self.endings = frozenset(t for t in every if api.llama_vocab_is_eog(self.handle, t))
+        count = ctypes.c_int32()
+        suppressed = api.llama_vocab_get_suppress_tokens(self.handle, ctypes.byref(count))
+        self.suppressed: tuple[int, ...] = tuple(suppressed[i] for i in range(count.value))
+        # SentencePiece puts a space token ahead of the newline.
+        self.newline: int | None = next(reversed(self.tokenize("\n")), None)
+
+    def _known(self, token: int) -> int | None:
+        return token if 0 <= token < self.size else None
+
+    def check(self, tokens: Sequence[int], field: str) -> None:
+        """libllama aborts the process on an id that it does not have."""
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise RequestError(f"token {token} is outside 0 to {self.size - 1}", field)
+
+    def tokenize(self, text: str, *, parse_special: bool = True) -> list[int]:
+        raw = text.encode(errors="replace")
+        size = len(raw) + 8
+        while True:
+            buffer = (ctypes.c_int32 * size)()
+            count = api.llama_tokenize(
+                self.handle, raw, len(raw), buffer, size, False, parse_special
+            )
+            if count >= 0:
+                return list(buffer[:count])
+            size = -count
+
+    def piece(self, token: int) -> bytes:
+        """The token's bytes; a control token gives its spelling."""
+        size = -api.llama_token_to_piece(self.handle, token, None, 0, 0, True)
+        buffer = ctypes.create_string_buffer(size)
+        api.llama_token_to_piece(self.handle, token, buffer, size, 0, True)
+        return buffer.raw
+
+    def spelling(self, token: int | None) -> str:
+        return "" if token is None else self.piece(token).decode(errors="replace")

@@ -1,0 +1,97 @@
+"""The one request type that every API is turned into."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+CacheMode = Literal["auto", "splice", "exact", "off"]
+Role = Literal["system", "user", "assistant"]
+Stage = Literal[
+    "penalties", "dry", "top_n_sigma", "top_k", "typical", "top_p", "min_p", "xtc", "temperature"
+]
+DEFAULT_ORDER: tuple[Stage, ...] = get_args(Stage)
+
+# Both bounds keep a value inside the C type that receives it.
+Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+Amount = Annotated[float, Field(ge=0, le=1e6)]
+Offset = Annotated[float, Field(ge=-1e6, le=1e6)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Phrase = Annotated[str, Field(min_length=1, max_length=4096)]
+# Text, or a token id.
+Piece = str | Count
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Sampling(Frozen):
+    """Every default is the value that switches its sampler off."""
+
+    temperature: Amount = 1
+    dynatemp_range: Amount = 0
+    dynatemp_exponent: Amount = 1
+    top_k: Count = 0
+    top_p: Share = 1
+    min_p: Share = 0
+    typical: Share = 1
+    top_n_sigma: Amount = 0
+    min_keep: Count = 0
+    xtc_probability: Share = 0
+    xtc_threshold: Share = 0.1
+    repeat_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] = 1
+    presence_penalty: Offset = 0
+    frequency_penalty: Offset = 0
+    # For both ranges None is the whole context and 0 is off.
+    penalty_range: Count | None = None
+    penalize_newline: bool = True
+    dry_multiplier: Amount = 0
+    dry_base: Amount = 1.75
+    dry_allowed_length: Count = 2
+    dry_range: Count | None = None
+    dry_breakers: Annotated[tuple[Phrase, ...], Field(max_length=64)] = ("\n", ":", '"', "*")
+    mirostat: Annotated[int, Field(ge=0, le=2)] = 0
+    mirostat_tau: Amount = 5
+    mirostat_eta: Amount = 0.1
+    adaptive_target: Share | None = None
+    adaptive_decay: Share = 0.9
+    order: Annotated[tuple[Stage, ...], Field(max_length=32)] = DEFAULT_ORDER
+    seed: Annotated[int, Field(ge=0, lt=2**32 - 1)] | None = None
+    # A bias of None bans the token.
+    logit_bias: tuple[tuple[Piece, Offset | None], ...] = ()
+    ban_eos: bool = False
+    min_tokens: Count = 0
+
+
+class Message(Frozen):
+    role: Role
+    content: str
+
+
+class Request(Frozen):
+    prompt: tuple[Piece, ...] = ()
+    messages: tuple[Message, ...] = ()
+    template_variables: dict[str, Any] = Field(default_factory=dict)
+    expand_placeholders: bool = True
+    # Text that goes ahead of the prompt and survives a cut.
+    memory: str = ""
+    cut_overflow: bool = False
+    context_limit: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
+    add_bos: bool = True
+    sampling: Sampling = Sampling()
+    max_tokens: Count | None = None
+    stop: Annotated[tuple[Phrase, ...], Field(max_length=1024)] = ()
+    keep_stop: bool = False
+    stop_at_eos: bool = True
+    show_special: bool = False
+    # How many alternatives to list beside each token; None lists no probabilities at all.
+    logprobs: Annotated[int, Field(ge=0, le=1000)] | None = None
+    cache_mode: CacheMode | None = None
+    # Requests share cached text only when their owners are equal.
+    owner: str = ""
+
+    def prompt_room(self, context: int) -> int:
+        """The length to cut a prompt to. The reply gets at most half of the context."""
+        limit = min(context, self.context_limit or context)
+        reply = min(256, limit // 8) if self.max_tokens is None else self.max_tokens
+        return limit - max(1, min(reply, limit // 2))

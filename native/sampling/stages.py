@@ -1,0 +1,97 @@
+"""Turns sampler settings into the stages that are switched on, in the caller's order."""
+
+from functools import lru_cache
+
+from tapster.native.arrays import Tokens
+from tapster.native.libllama.samplers import LlamaSampler, c_strings
+from tapster.native.libllama.vocabulary import Vocabulary
+from tapster.native.request import Sampling, Stage
+from tapster.native.sampling.penalties import Penalties
+
+_MIROSTAT_SAMPLE = 100
+# Mirostat sets its own cut-off, so the other truncating samplers would fight it.
+_MIROSTAT_STAGES: tuple[Stage, ...] = ("penalties", "dry", "temperature")
+
+
+def build_stages(
+    settings: Sampling, vocabulary: Vocabulary, prompt: Tokens, context: int, seed: int
+) -> list[Penalties | LlamaSampler]:
+    """The last stage selects the token."""
+    order = _MIROSTAT_STAGES if settings.mirostat else dict.fromkeys(settings.order)
+    stages: list[Penalties | LlamaSampler | None] = []
+    for name in order:
+        if name == "penalties":
+            stages.append(_penalties(settings, vocabulary, prompt))
+        elif name == "dry":
+            stages.append(_dry(settings, vocabulary, prompt, context))
+        else:
+            stages.append(_filter(name, settings, seed))
+    return [*filter(None, stages), _selector(settings, vocabulary.size, seed)]
+
+
+def _penalties(settings: Sampling, vocabulary: Vocabulary, prompt: Tokens) -> Penalties | None:
+    strengths = (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty)
+    if settings.penalty_range == 0 or strengths == (1, 0, 0):
+        return None
+    spared = None if settings.penalize_newline else vocabulary.newline
+    return Penalties(settings, prompt, vocabulary.size, spared)
+
+
+def _dry(
+    settings: Sampling, vocabulary: Vocabulary, prompt: Tokens, context: int
+) -> LlamaSampler | None:
+    if settings.dry_range == 0 or not settings.dry_multiplier:
+        return None
+    reach = min(settings.dry_range or context, context)
+    strength = (settings.dry_multiplier, settings.dry_base, settings.dry_allowed_length)
+    sampler = _unused_dry(vocabulary, strength, reach, settings.dry_breakers).clone()
+    for token in prompt[-reach:].tolist():
+        sampler.accept(token)
+    return sampler
+
+
+@lru_cache(maxsize=8)
+def _unused_dry(
+    vocabulary: Vocabulary,
+    strength: tuple[float, float, int],
+    reach: int,
+    breakers: tuple[str, ...],
+) -> LlamaSampler:
+    # Making one scans the whole vocabulary for each breaker, which would delay every first token.
+    return LlamaSampler.make(
+        "dry", vocabulary.handle, *strength, reach, c_strings(breakers), len(breakers)
+    )
+
+
+def _filter(name: Stage, settings: Sampling, seed: int) -> LlamaSampler | None:
+    make, keep = LlamaSampler.make, settings.min_keep
+    match name:
+        case "top_n_sigma" if settings.top_n_sigma:
+            return make("top_n_sigma", settings.top_n_sigma)
+        case "top_k" if settings.top_k:
+            return make("top_k", settings.top_k)
+        case "typical" if settings.typical < 1:
+            return make("typical", settings.typical, keep)
+        case "top_p" if settings.top_p < 1:
+            return make("top_p", settings.top_p, keep)
+        case "min_p" if settings.min_p:
+            return make("min_p", settings.min_p, keep)
+        case "xtc" if settings.xtc_probability:
+            return make("xtc", settings.xtc_probability, settings.xtc_threshold, keep, seed)
+        case "temperature" if settings.temperature != 1 or settings.dynatemp_range:
+            dynamic = (settings.dynatemp_range, settings.dynatemp_exponent)
+            return make("temp_ext", settings.temperature, *dynamic)
+    return None
+
+
+def _selector(settings: Sampling, vocabulary_size: int, seed: int) -> LlamaSampler:
+    make, surprise = LlamaSampler.make, (settings.mirostat_tau, settings.mirostat_eta)
+    if settings.temperature == 0 and not settings.dynatemp_range:
+        return make("greedy")
+    if settings.mirostat == 1:
+        return make("mirostat", vocabulary_size, seed, *surprise, _MIROSTAT_SAMPLE)
+    if settings.mirostat == 2:
+        return make("mirostat_v2", seed, *surprise)
+    if settings.adaptive_target is not None:
+        return make("adaptive_p", settings.adaptive_target, settings.adaptive_decay, seed)
+    return make("dist", seed)

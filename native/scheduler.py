@@ -1,0 +1,160 @@
+"""Runs several requests in one batch over one pool of cells."""
+
+import time
+from collections import deque
+
+from tapster.native.arrays import Logits
+from tapster.native.cache.cache import Cache
+from tapster.native.cache.lease import Lease
+from tapster.native.errors import EngineError, TapsterError
+from tapster.native.events import Finish
+from tapster.native.job import Job
+from tapster.native.libllama.context import Slice
+from tapster.native.pace import Pace
+from tapster.native.request import CacheMode
+
+# Cells set aside for a reply when it starts or resumes, so that few need parking.
+_HEADROOM = 128
+# How long a running stream may wait for another request's slice of prompt.
+_SHARED_STEP_SECONDS = 0.25
+
+
+class Scheduler:
+    def __init__(
+        self, cache: Cache, parallel: int, default_mode: CacheMode, splice_ban: str | None
+    ) -> None:
+        self.cache = cache
+        self._context = cache.pool.context
+        self._parallel = parallel
+        self._default_mode = default_mode
+        self._model_splice_ban = splice_ban
+        self._shared_pace = Pace(_SHARED_STEP_SECONDS, 16, self._context.batch_size)
+        self.waiting: deque[Job] = deque()
+        self.running: dict[Job, Lease] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def step(self) -> None:
+        self._drop_cancelled()
+        self._park_overflow()
+        self._admit_waiting()
+        if batch := self._fill_batch():
+            for (job, part), logits in zip(batch.items(), self._decode(batch), strict=True):
+                self._record(job, part, logits)
+
+    def fail_running(self, error: TapsterError) -> None:
+        for job in self.running:
+            job.emit(error)
+        self.running.clear()
+        self.cache.reset_pool()
+
+    def stop_all(self, error: TapsterError) -> None:
+        for job in (*self.running, *self.waiting):
+            self._retire(job, error)
+
+    def _drop_cancelled(self) -> None:
+        for job in [job for job in (*self.running, *self.waiting) if job.cancelled]:
+            self._retire(job, "cancelled")
+
+    def _retire(self, job: Job, outcome: Finish | TapsterError) -> None:
+        if self.running.pop(job, None) is None:
+            self.waiting.remove(job)
+        if isinstance(outcome, TapsterError):
+            job.emit(outcome)
+        else:
+            job.finish(outcome)
+        if job.lease:
+            keep = self._mode(job) != "off" and not isinstance(outcome, EngineError)
+            self.cache.close(job.lease, keep=keep)
+
+    def _free_cells(self) -> int:
+        return self.cache.capacity - sum(lease.goal_length for lease in self.running.values())
+
+    def _park_overflow(self) -> None:
+        while self._free_cells() < 0:
+            job = next(job for job in reversed(self.running) if job.reply_tokens)
+            self.cache.park(self.running[job])
+            del self.running[job]
+            self.waiting.appendleft(job)
+        self.cache.make_room(self._free_cells())
+
+    def _admit_waiting(self) -> None:
+        while self.waiting and len(self.running) < self._parallel:
+            job, room = self.waiting[0], self._free_cells()
+            length = job.lease.goal_length if job.lease else len(job.prompt.tokens)
+            headroom = sum(
+                min(_HEADROOM, other.max_tokens - other.reply_tokens)
+                for other in (job, *self.running)
+            )
+            if self.running and length + headroom > room:
+                return
+            self.waiting.popleft()
+            try:
+                self.running[job] = self._open(job, room)
+            except Exception as error:
+                job.emit(EngineError(f"The cache failed: {error}"))
+                raise
+
+    def _open(self, job: Job, room: int) -> Lease:
+        if job.lease:
+            self.cache.resume(job.lease, room)
+        else:
+            prompt, owner, reuse = job.prompt.tokens, job.request.owner, self._mode(job) != "off"
+            ban = self._splice_ban(job)
+            job.begin(lambda: self.cache.open(prompt, owner, room, reuse=reuse, splice_ban=ban))
+            job.report_progress()
+        assert job.lease
+        return job.lease
+
+    def _mode(self, job: Job) -> CacheMode:
+        return job.request.cache_mode or self._default_mode
+
+    def _splice_ban(self, job: Job) -> str | None:
+        mode, sampling = self._mode(job), job.request.sampling
+        if self._model_splice_ban:
+            return self._model_splice_ban
+        if mode == "exact":
+            return "cache_mode is exact"
+        if mode == "auto" and sampling.seed is not None:
+            return "the request fixes a seed"
+        if mode == "auto" and sampling.temperature == 0:
+            return "the request has temperature 0"
+        return None
+
+    def _fill_batch(self) -> dict[Job, Slice]:
+        batch = {
+            job: lease.next_slice(1) for job, lease in self.running.items() if job.reply_tokens
+        }
+        room = self._context.batch_size - len(batch)
+        if batch:
+            room = min(room, self._shared_pace.tokens)
+        reading = [(job, lease) for job, lease in self.running.items() if not job.reply_tokens]
+        # The prompt with the least left goes first, so a swipe never waits for a cold chat.
+        for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
+            if room:
+                batch[job] = lease.next_slice(room)
+                room -= len(batch[job].tokens)
+        return batch
+
+    def _decode(self, batch: dict[Job, Slice]) -> list[Logits | None]:
+        started = time.perf_counter()
+        logits = self._context.decode(list(batch.values()))
+        if read := sum(len(part.tokens) for part in batch.values() if not part.wants_logits):
+            self._shared_pace.record(read, time.perf_counter() - started)
+        return logits
+
+    def _record(self, job: Job, part: Slice, logits: Logits | None) -> None:
+        self.cache.advance(self.running[job], len(part.tokens))
+        if not job.reply_tokens:
+            job.report_progress()
+        if logits is None:
+            return
+        outcome: Finish | EngineError | None
+        try:
+            outcome = job.accept(logits)
+        except EngineError as error:
+            outcome = error
+        if outcome:
+            self._retire(job, outcome)

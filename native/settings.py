@@ -1,0 +1,85 @@
+"""How a model is loaded and how much the cache may keep. Names follow llama-server's flags."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tapster.native.request import CacheMode
+
+
+def _as_word(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_layers(value: Any) -> Any:
+    return "all" if value in (-1, "-1") else _as_word(value)
+
+
+Word = BeforeValidator(_as_word)
+CacheType = Annotated[
+    Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"], Word
+]
+Positive = Annotated[float, Field(gt=0, le=1e12)]
+Threads = Annotated[int, Field(ge=1, le=512)]
+Tokens = Annotated[int, Field(ge=32, le=2**24)]
+
+
+class Settings(BaseModel):
+    """A table of the config file, as people type it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        tidy: dict[str, Any] = {}
+        for key, value in table.items():
+            name = key.strip().lower().replace("-", "_")
+            if name in tidy:
+                raise ValueError(f"{name} is set twice, in different spellings")
+            tidy[name] = value.strip() if isinstance(value, str) else value
+        return {name: value for name, value in tidy.items() if value != ""}
+
+
+class ModelSettings(Settings):
+    ctx_size: Tokens | None = None
+    parallel: Annotated[int, Field(ge=1, le=32)] = 4
+    threads: Threads | None = None
+    threads_batch: Threads | None = None
+    gpu_layers: Annotated[
+        Annotated[int, Field(ge=0, le=100_000)] | Literal["auto", "all"],
+        BeforeValidator(_as_layers),
+    ] = "auto"
+    batch_size: Tokens = 512
+    ubatch_size: Tokens = 512
+    flash_attn: Annotated[Literal["auto", "on", "off"], Word] = "auto"
+    cache_type_k: CacheType = "f16"
+    cache_type_v: CacheType = "f16"
+    kv_offload: bool = True
+    swa_full: bool = False
+    rope_scaling: Annotated[Literal["none", "linear", "yarn"], Word] | None = None
+    rope_scale: Positive | None = None
+    rope_freq_base: Positive | None = None
+    rope_freq_scale: Positive | None = None
+    yarn_orig_ctx: Tokens | None = None
+    yarn_ext_factor: Annotated[float, Field(ge=0, le=1)] | None = None
+    yarn_attn_factor: Positive | None = None
+    yarn_beta_fast: Positive | None = None
+    yarn_beta_slow: Positive | None = None
+
+    @model_validator(mode="after")
+    def _one_rope_scale(self) -> "ModelSettings":
+        if self.rope_scale and self.rope_freq_scale:
+            raise ValueError("rope_scale is the inverse of rope_freq_scale: set only one")
+        return self
+
+
+class CacheSettings(Settings):
+    mode: Annotated[CacheMode, Word] = "auto"
+    heal: bool = True
+    ram_mib: Annotated[float, Field(ge=0)] | None = None
+    disk_mib: Annotated[float, Field(ge=0)] = 8192

@@ -1,0 +1,1 @@
+"""Turns messages into the prompt that a model expects."""

@@ -1,0 +1,1 @@
+"""The command, its config and the HTTP APIs."""

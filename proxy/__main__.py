@@ -1,0 +1,5 @@
+import sys
+
+from tapster.proxy.cli import main
+
+sys.exit(main())

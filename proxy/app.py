@@ -1,0 +1,76 @@
+"""Puts the dialects' routes behind the guards, and answers each error in its route's dialect."""
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from tapster.native.errors import TapsterError
+from tapster.proxy import access
+from tapster.proxy.config import Config
+from tapster.proxy.dialects.calls import Calls
+from tapster.proxy.dialects.kobold import KoboldApi
+from tapster.proxy.dialects.llamacpp import LlamaCppApi
+from tapster.proxy.dialects.openai import OpenAiApi
+from tapster.proxy.paths import CanonicalPaths
+from tapster.proxy.problems import Problem
+from tapster.proxy.service import Service
+
+_LACKING = {
+    "embeddings": ("/v1/embeddings", "/embedding", "/api/extra/embeddings"),
+    "reranking": ("/v1/rerank", "/v1/reranking"),
+    "images": ("/v1/images/generations", "/sdapi/v1/txt2img", "/sdapi/v1/img2img"),
+    "audio": ("/v1/audio/transcriptions", "/v1/audio/speech", "/api/extra/transcribe"),
+    "LoRA adapters": ("/lora-adapters",),
+    "infill": ("/infill",),
+}
+
+
+def _lacking(feature: str, path: str) -> Route:
+    async def refuse(_: Request) -> Response:
+        raise HTTPException(501, f"Tapster does not support {feature}.")
+
+    return Route(path, refuse, methods=["GET", "POST"])
+
+
+def build_app(service: Service, config: Config) -> Starlette:
+    calls = Calls(service, access.cache_owner(config))
+    kobold = KoboldApi(calls, protected=config.api_key is not None)
+    openai = OpenAiApi(calls)
+    apis = (kobold, LlamaCppApi(calls), openai)
+    routes = [route for api in apis for route in api.routes]
+    routes += [_lacking(feature, path) for feature, paths in _LACKING.items() for path in paths]
+    dialects = {route.path: api.dialect for api in apis for route in api.routes}
+
+    def refuse(path: str, error: Exception) -> Response:
+        dialect = dialects.get(path, (kobold if path.startswith("/api/") else openai).dialect)
+        problem = Problem.of(error)
+        headers = error.headers if isinstance(error, HTTPException) else None
+        return JSONResponse(dialect.error_body(problem), problem.status, headers)
+
+    async def handle(request: Request, error: Exception) -> Response:
+        return refuse(request.scope["path"], error)
+
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=config.allowed_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+    )
+    return Starlette(
+        routes=routes,
+        middleware=[
+            Middleware(CanonicalPaths, {route.path for route in routes}),
+            Middleware(access.Guard, access.browser_rule(config), refuse),
+            # Between the guards, since a browser's preflight carries no key.
+            *([cors] if config.allowed_origins else []),
+            Middleware(access.Guard, access.key_rule(config), refuse),
+        ],
+        exception_handlers=dict.fromkeys(
+            (TapsterError, HTTPException, ClientDisconnect, Exception), handle
+        ),
+    )

@@ -1,0 +1,147 @@
+"""The config file's keys, and how flags are laid over them."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic_core import ErrorDetails
+
+from tapster.native.errors import StartupError
+from tapster.native.settings import CacheSettings, ModelSettings, Settings
+
+
+def _as_names(value: Any) -> Any:
+    names = [value] if isinstance(value, str) else value
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        return value
+    return [tidy for name in names if (tidy := name.strip().lower().rstrip("/"))]
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
+
+
+class ModelEntry(ModelSettings):
+    model: str | None = None
+    alias: str | None = None
+
+
+class Config(Settings):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 5001
+    api_key: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    no_api_key: bool = False
+    allowed_hosts: Names = ()
+    allowed_origins: Names = ()
+    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("tapster", False))
+    cache: CacheSettings = CacheSettings()
+    models: tuple[ModelEntry, ...] = ()
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _origins_have_schemes(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        for origin in origins:
+            if "://" not in origin and origin not in ("*", "null"):
+                raise ValueError(f"write {origin!r} with its scheme, as in http://{origin}")
+        return origins
+
+    @property
+    def cache_folder(self) -> Path:
+        return self.data_dir / "cache"
+
+
+_TABLES: dict[str, type[Settings]] = {"cache": CacheSettings, "models": ModelEntry}
+# A flag's name is its key's, except for these.
+CACHE_FLAGS = {
+    "cache_mode": "mode",
+    "heal": "heal",
+    "cache_ram": "ram_mib",
+    "cache_disk": "disk_mib",
+}
+
+
+def load_config(path: Path | None, flags: dict[str, Any]) -> Config:
+    """Flags win over the file. The model flags apply to the first of `[[models]]`."""
+    stored = _read(path) if path else Config()
+    table = stored.model_dump(exclude_unset=True)
+    first, *others = table.get("models") or [{}]
+    cache = table.get("cache", {})
+    for name, value in flags.items():
+        if name in CACHE_FLAGS:
+            cache[CACHE_FLAGS[name]] = value
+        else:
+            (first if name in ModelEntry.model_fields else table)[name] = value
+    for flag, rival in (("rope_scale", "rope_freq_scale"), ("rope_freq_scale", "rope_scale")):
+        if flag in flags and rival not in flags:
+            first.pop(rival, None)
+    if "model" in flags and "alias" not in flags:
+        first.pop("alias", None)
+    if flags.get("no_api_key") and "api_key" not in flags:
+        table.pop("api_key", None)
+    try:
+        config = Config.model_validate({**table, "cache": cache, "models": [first, *others]})
+    except ValidationError as error:
+        raise StartupError(_explain_flag(error.errors()[0])) from error
+    return config.model_copy(update={"data_dir": config.data_dir.expanduser()})
+
+
+def _read(path: Path) -> Config:
+    try:
+        config = Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise StartupError(f"{path}: {error.strerror}. Check the path after --config.") from error
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not UTF-8. Save it as UTF-8 and start again.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise StartupError(
+            f"{path} is not valid TOML: {error}. Put a Windows path in 'single quotes'."
+        ) from error
+    except ValidationError as error:
+        raise StartupError(f"{path}: {_explain_key(error.errors()[0])}") from error
+    return _relative_to(config, path.parent)
+
+
+def _relative_to(config: Config, folder: Path) -> Config:
+    """A relative path in the file starts at the file, wherever Tapster is started."""
+    models = tuple(
+        entry.model_copy(update={"model": str(folder / entry.model)})
+        if entry.model and (folder / entry.model).exists()
+        else entry
+        for entry in config.models
+    )
+    data_dir = folder / config.data_dir.expanduser()
+    return config.model_copy(update={"models": models, "data_dir": data_dir})
+
+
+def _table_and_key(problem: ErrorDetails) -> tuple[str, str]:
+    names = [part for part in problem["loc"] if isinstance(part, str)]
+    table = names.pop(0) if names and names[0] in _TABLES else ""
+    return table, names[0] if names else ""
+
+
+def _explain_key(problem: ErrorDetails) -> str:
+    table, key = _table_and_key(problem)
+    where = ".".join(filter(None, (table, key))) or "the top level"
+    if where == "models" and problem["type"] == "tuple_type":
+        return "write [[models]], with two pairs of brackets, above each model."
+    if problem["type"] != "extra_forbidden":
+        return f"{where}: {problem['msg']}."
+    homes: dict[str, type[Settings]] = {
+        "above the first table": Config,
+        "under [cache]": CacheSettings,
+        "under [[models]]": ModelEntry,
+    }
+    for place, settings in homes.items():
+        if key in settings.model_fields:
+            return f"{key} belongs {place}."
+    nearest = difflib.get_close_matches(key, _TABLES.get(table, Config).model_fields, 1, 0)
+    return f"{where} is not a setting. The nearest is {nearest[0]}."
+
+
+def _explain_flag(problem: ErrorDetails) -> str:
+    table, key = _table_and_key(problem)
+    if table == "cache":
+        key = next(flag for flag, name in CACHE_FLAGS.items() if name == key)
+    return f"--{key.replace('_', '-')}: {problem['msg']}." if key else f"{problem['msg']}."

@@ -1,0 +1,23 @@
+"""What sets one API apart from the others, its routes aside."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tapster.proxy.body import Json
+from tapster.proxy.problems import Problem
+
+# llama-server and llama-cpp-python both use these, on their OpenAI routes too.
+LLAMA_DEFAULTS: Json = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    # Where a body gives a setting under several names, these win, the earlier first.
+    own_names: tuple[str, ...]
+    # By the names in `Request` and `Sampling`.
+    defaults: Json
+    error_body: Callable[[Problem], Json]
+    zero_range_is_off: bool = False
+    zero_seed_is_random: bool = False
+    frame_start: str = ""
+    stream_end: str = ""

@@ -1,0 +1,62 @@
+"""The parts of an answer that every dialect spells alike."""
+
+from tapster.native.events import Done, Token
+from tapster.proxy.body import Json
+
+
+def finish_reason(done: Done) -> str:
+    return "length" if done.finish == "length" else "stop"
+
+
+def report(done: Done) -> Json:
+    """llama-server's timings, with what the cache did and what was cut."""
+    usage = done.usage
+    per_prompt_token = (
+        usage.prompt_seconds / usage.evaluated_tokens if usage.evaluated_tokens else 0
+    )
+    timings = {
+        "cache_n": usage.cached_tokens,
+        "cache_exact_n": usage.exact_tokens,
+        "cache_moved_n": usage.moved_tokens,
+        "cache_ms": 1000 * usage.cache_seconds,
+        "no_splice_reason": usage.no_splice_reason,
+        "queue_ms": 1000 * usage.queue_seconds,
+        **_phase("prompt", usage.evaluated_tokens, usage.prompt_seconds, per_prompt_token),
+        **_phase(
+            "predicted", usage.reply_tokens, usage.reply_seconds, usage.seconds_per_reply_token
+        ),
+    }
+    return {
+        "timings": timings,
+        "truncated": done.cut_tokens > 0,
+        "truncated_tokens": done.cut_tokens,
+    }
+
+
+def _phase(name: str, tokens: int, seconds: float, per_token: float) -> Json:
+    return {
+        f"{name}_n": tokens,
+        f"{name}_ms": 1000 * seconds,
+        f"{name}_per_token_ms": 1000 * per_token,
+        f"{name}_per_second": 1 / per_token if per_token else 0,
+    }
+
+
+def spelled(token: Token) -> str:
+    return token.piece.decode(errors="replace")
+
+
+def probabilities(tokens: tuple[Token, ...]) -> list[Json]:
+    return [
+        {**_probability(token), "top_logprobs": list(map(_probability, token.alternatives))}
+        for token in tokens
+    ]
+
+
+def _probability(token: Token) -> Json:
+    return {
+        "id": token.id,
+        "token": spelled(token),
+        "bytes": list(token.piece),
+        "logprob": token.logprob,
+    }

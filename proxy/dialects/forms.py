@@ -1,0 +1,161 @@
+"""Converts the forms in which a setting arrives. Each function raises ValueError on a bad one."""
+
+import json
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from tapster.native.request import Message, Piece
+
+_INTEGER, _NUMBER, _SWITCH = TypeAdapter(int), TypeAdapter(float), TypeAdapter(bool)
+_SEEDS = 2**32 - 1
+
+
+def number(value: Any) -> float:
+    return _NUMBER.validate_python(_not_a_switch(value))
+
+
+def integer(value: Any) -> int:
+    return _INTEGER.validate_python(_not_a_switch(value))
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def switch(value: Any) -> bool:
+    return _SWITCH.validate_python(value)
+
+
+def opposite(value: Any) -> bool:
+    return not switch(value)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text")
+    return value
+
+
+def listed(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError("must be a list")
+    return value
+
+
+def table(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("must be an object")
+    return value
+
+
+def limit(value: Any) -> int | None:
+    """-1 is no limit, and llama.cpp's -2, until the context is full, comes to the same."""
+    return None if integer(value) in (-1, -2) else integer(value)
+
+
+def size(value: Any) -> int | None:
+    return limit(value) or None
+
+
+def top_k(value: Any) -> int:
+    return 0 if integer(value) == -1 else integer(value)
+
+
+def off_below_zero(value: Any) -> float:
+    return max(number(value), 0)
+
+
+def absent_below_zero(value: Any) -> float | None:
+    return None if number(value) < 0 else number(value)
+
+
+def seed(value: Any) -> int | None:
+    # llama.cpp writes "random" as -1 or as the same bits unsigned; OpenAI's seeds have 64 bits.
+    return None if integer(value) in (-1, _SEEDS) else integer(value) % _SEEDS
+
+
+def phrases(value: Any) -> list[str]:
+    items = [value] if isinstance(value, str) else listed(value)
+    return [item for item in items if item is not None and text(item)]
+
+
+def phrase_list(value: Any) -> list[str]:
+    """A list; or text that holds one, as JSON with or without its brackets, or between commas."""
+    if not isinstance(value, str):
+        return phrases(value)
+    try:
+        return phrases(json.loads(value if value.lstrip().startswith("[") else f"[{value}]"))
+    except (ValueError, RecursionError):
+        return phrases(value.split(","))
+
+
+def token_ids(value: Any) -> list[int]:
+    items = value.split(",") if isinstance(value, str) else listed(value)
+    return [integer(item) for item in items if str(item).strip()]
+
+
+def biases(value: Any) -> list[tuple[Piece, float | None]]:
+    """{"id or text": bias}, or [[id or text, bias]]. A bias of false bans."""
+    if isinstance(value, dict):
+        value = [
+            [int(key) if key.removeprefix("-").isdecimal() else key, value[key]] for key in value
+        ]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in listed(value)):
+        raise ValueError("must be an object, or a list of [token, bias] pairs")
+    return [(_piece(key), None if bias is False else number(bias)) for key, bias in value]
+
+
+def _piece(value: Any) -> Piece:
+    if isinstance(value, str):
+        return value
+    if integer(value) < 0:
+        raise ValueError("a token id cannot be negative")
+    return integer(value)
+
+
+def prompt(value: Any) -> list[Piece]:
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, list):
+        raise ValueError("must be text or a list of token ids")
+    if len(value) > 1 and not any(isinstance(item, int) for item in value):
+        raise ValueError("several prompts in one request are not supported; send one at a time")
+    pieces = value[0] if len(value) == 1 and isinstance(value[0], list) else value
+    return list(map(_piece, pieces))
+
+
+def messages(value: Any) -> list[Message]:
+    if not listed(value):
+        raise ValueError("must hold at least one message")
+    parsed = []
+    for index, item in enumerate(value):
+        try:
+            parsed.append(_message(table(item)))
+        except ValueError as error:
+            raise ValueError(f"message {index}: {error}") from error
+    return parsed
+
+
+def _message(item: dict[str, Any]) -> Message:
+    role = "system" if item.get("role") == "developer" else item.get("role")
+    if role in ("tool", "function") or item.get("tool_calls") or item.get("function_call"):
+        raise ValueError("tool calls are not supported")
+    if role not in ("system", "user", "assistant"):
+        raise ValueError("role must be system, user or assistant")
+    content = "" if item.get("content") is None else item["content"]
+    if isinstance(content, list):
+        content = "\n".join(map(_text_part, content))
+    if not isinstance(content, str):
+        raise ValueError("content must be text")
+    # Chat templates have no place for a speaker's name.
+    name = f"{text(item['name'])}: " if item.get("name") else ""
+    return Message.model_validate({"role": role, "content": name + content.removeprefix(name)})
+
+
+def _text_part(part: Any) -> str:
+    if table(part).get("type") != "text":
+        raise ValueError("only text content is supported, not images, audio or files")
+    return text(part.get("text"))

@@ -1,0 +1,169 @@
+"""The KoboldAI and KoboldCpp API."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from tapster.native.events import Done, Event, Text, Usage
+from tapster.proxy.body import Json, read_body
+from tapster.proxy.delivery import Delivery
+from tapster.proxy.dialects import figures, forms, orders
+from tapster.proxy.dialects.calls import Calls
+from tapster.proxy.dialects.dialect import Dialect
+from tapster.proxy.dialects.fields import optional, read_request, required
+from tapster.proxy.problems import Problem
+
+DEFAULT_MAX_LENGTH = 512
+# Frontends switch features on by these. simple-proxy-for-tavern also needs the exact name.
+_API_VERSION, _SERVER_NAME, _SERVER_VERSION = "1.2.5", "KoboldCpp", "1.76"
+_ERROR_TYPES = {
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    500: "server_error",
+    501: "not_implemented",
+    503: "service_unavailable",
+}
+_STOP_REASONS = {"length": 0, "eos": 1, "stop": 2, "cancelled": 0}
+
+
+def _error_body(problem: Problem) -> Json:
+    return {
+        "detail": {"msg": problem.message, "type": _ERROR_TYPES.get(problem.status, "bad_input")}
+    }
+
+
+DIALECT = Dialect(
+    own_names=(
+        *("max_length", "max_context_length", "stop_sequence", "typical", "nsigma", "rep_pen"),
+        *("rep_pen_range", "sampler_order", "sampler_seed", "ban_eos_token"),
+        "use_default_badwordsids",
+    ),
+    defaults={
+        "max_tokens": DEFAULT_MAX_LENGTH,
+        "temperature": 0.75,
+        "top_k": 100,
+        "top_p": 0.92,
+        "xtc_threshold": 0.2,
+        "dry_breakers": (),
+        "order": orders.kobold([]),
+        "cut_overflow": True,
+    },
+    error_body=_error_body,
+    zero_seed_is_random=True,
+    frame_start="event: message\n",
+)
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    with_logprobs: bool
+
+    def _logprobs(self, text: Text) -> Json:
+        return (
+            {"logprobs": {"content": figures.probabilities(text.tokens)}}
+            if self.with_logprobs
+            else {}
+        )
+
+    def chunks(self, event: Event) -> list[Json]:
+        if isinstance(event, Text):
+            return [{"token": event.text, "finish_reason": None, **self._logprobs(event)}]
+        if isinstance(event, Done):
+            return [
+                {
+                    "token": "",
+                    "finish_reason": figures.finish_reason(event),
+                    **figures.report(event),
+                }
+            ]
+        return []
+
+    def whole(self, reply: Text, done: Done) -> Json:
+        result = {
+            "text": reply.text,
+            "finish_reason": figures.finish_reason(done),
+            "prompt_tokens": done.usage.prompt_tokens,
+            "completion_tokens": done.usage.reply_tokens,
+        }
+        return {"results": [result | self._logprobs(reply)], **figures.report(done)}
+
+
+def _fact(path: str, answer: Callable[[], Json]) -> Route:
+    async def endpoint(_: HttpRequest) -> Response:
+        return JSONResponse(answer())
+
+    return Route(path, endpoint)
+
+
+class KoboldApi:
+    dialect = DIALECT
+
+    def __init__(self, calls: Calls, *, protected: bool) -> None:
+        self._calls, self._service = calls, calls.service
+        server = {"result": _SERVER_NAME, "version": _SERVER_VERSION, "protected": protected}
+        server |= dict.fromkeys(("txt2img", "vision", "transcribe"), False)
+        self.routes = [
+            _fact("/api/v1/model", lambda: {"result": self._service.backend.info.name}),
+            _fact("/api/v1/info/version", lambda: {"result": _API_VERSION}),
+            _fact("/api/v1/config/max_length", lambda: {"value": DEFAULT_MAX_LENGTH}),
+            _fact("/api/v1/config/max_context_length", self._context),
+            _fact("/api/extra/true_max_context_length", self._context),
+            _fact("/api/extra/version", lambda: server),
+            _fact("/api/extra/perf", self._perf),
+            Route("/api/v1/generate", partial(self._generate, stream=False), methods=["POST"]),
+            Route(
+                "/api/extra/generate/stream", partial(self._generate, stream=True), methods=["POST"]
+            ),
+            Route("/api/extra/generate/check", self._check, methods=["GET", "POST"]),
+            Route("/api/extra/abort", self._abort, methods=["POST"]),
+            Route("/api/extra/tokencount", self._count_tokens, methods=["POST"]),
+        ]
+
+    def _context(self) -> Json:
+        return {"value": self._service.backend.info.context}
+
+    def _perf(self) -> Json:
+        service = self._service
+        last = service.last or Done("length", Usage(0), seed=-1)
+        timings = figures.report(last)["timings"]
+        return {
+            "last_process": timings["prompt_per_token_ms"],
+            "last_eval": timings["predicted_per_token_ms"],
+            "last_token_count": last.usage.reply_tokens,
+            "last_seed": last.seed,
+            "total_gens": service.finished,
+            "stop_reason": _STOP_REASONS[last.finish],
+            "queue": sum(reply.is_queued for reply in service.active),
+            "idle": int(not service.active),
+            "uptime": time.monotonic() - service.started,
+        }
+
+    async def _generate(self, http: HttpRequest, *, stream: bool) -> Response:
+        body = await read_body(http)
+        request = read_request(body, DIALECT, self._calls.owner)
+        reply = await self._calls.start(http, body, request)
+        return Delivery(reply, DIALECT, _Encoder(request.logprobs is not None), stream=stream)
+
+    async def _check(self, http: HttpRequest) -> Response:
+        body = {**http.query_params, **await read_body(http)}
+        return JSONResponse({"results": [{"text": self._calls.text_so_far(http, body)}]})
+
+    async def _abort(self, http: HttpRequest) -> Response:
+        # KoboldCpp answers with strings.
+        aborted = str(self._calls.abort(http, await read_body(http))).lower()
+        return JSONResponse({"success": aborted, "done": aborted})
+
+    async def _count_tokens(self, http: HttpRequest) -> Response:
+        body = await read_body(http)
+        text, add_bos = (
+            required(body, "prompt", forms.text),
+            optional(body, "special", forms.switch, True),
+        )
+        tokens = await self._service.backend.tokenize(text, add_bos=add_bos)
+        return JSONResponse({"value": len(tokens), "ids": tokens})

@@ -1,0 +1,178 @@
+"""llama.cpp server's own API."""
+
+import asyncio
+from dataclasses import dataclass
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from tapster.native.backend import ModelInfo
+from tapster.native.events import Done, Event, Progress, Text
+from tapster.native.request import Request, Sampling
+from tapster.proxy.body import Json, read_body
+from tapster.proxy.delivery import Delivery
+from tapster.proxy.dialects import figures, forms
+from tapster.proxy.dialects.calls import Calls
+from tapster.proxy.dialects.dialect import LLAMA_DEFAULTS, Dialect
+from tapster.proxy.dialects.fields import ALIASES, optional, read_request, required
+from tapster.proxy.problems import Problem
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    500: "server_error",
+    501: "not_supported_error",
+    503: "unavailable_error",
+}
+_STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "none"}
+
+
+def error_type(problem: Problem) -> str:
+    return _ERROR_TYPES.get(problem.status, "invalid_request_error")
+
+
+def _error_body(problem: Problem) -> Json:
+    error = {"code": problem.status, "message": problem.message, "type": error_type(problem)}
+    if overflow := problem.overflow:
+        error["type"] = "exceed_context_size_error"
+        error |= {"n_prompt_tokens": overflow.tokens, "n_ctx": overflow.context}
+    return {"error": error}
+
+
+DIALECT = Dialect(
+    own_names=("n_predict", "n_probs"),
+    defaults=LLAMA_DEFAULTS,
+    error_body=_error_body,
+    zero_range_is_off=True,
+)
+
+
+def _settings(request: Request) -> Json:
+    """The settings in force, under llama.cpp's names, which each come first in the table."""
+    values = request.sampling.model_dump(exclude={"logit_bias"})
+    named = {next(iter(ALIASES[name])): value for name, value in values.items()}
+    named |= {"n_predict": request.max_tokens, "stop": request.stop}
+    return {name: -1 if value is None else value for name, value in named.items()}
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    request: Request
+    model: str
+    prompt: object
+    with_progress: bool
+    with_tokens: bool
+
+    def _content(self, text: Text, *, with_tokens: bool) -> Json:
+        tokens = [token.id for token in text.tokens] if with_tokens else []
+        content = {"index": 0, "content": text.text, "tokens": tokens, "stop": False}
+        if self.request.logprobs is not None and text.tokens:
+            content["completion_probabilities"] = figures.probabilities(text.tokens)
+        return content
+
+    def chunks(self, event: Event) -> list[Json]:
+        match event:
+            case Text():
+                return [self._content(event, with_tokens=True)]
+            case Done():
+                return [self.whole(Text("", ()), event)]
+            case Progress(total, cached, processed, seconds) if self.with_progress:
+                progress = {"total": total, "cache": cached, "processed": processed}
+                progress["time_ms"] = round(1000 * seconds)
+                return [
+                    self._content(Text("", ()), with_tokens=False) | {"prompt_progress": progress}
+                ]
+        return []
+
+    def whole(self, reply: Text, done: Done) -> Json:
+        return {
+            **self._content(reply, with_tokens=self.with_tokens),
+            "stop": True,
+            "model": self.model,
+            "prompt": self.prompt,
+            "generation_settings": _settings(self.request) | {"seed": done.seed},
+            "stop_type": _STOP_TYPES[done.finish],
+            "stopping_word": done.stop_string,
+            "tokens_evaluated": done.usage.prompt_tokens,
+            "tokens_predicted": done.usage.reply_tokens,
+            "tokens_cached": done.usage.cached_tokens,
+            **figures.report(done),
+        }
+
+
+def _piece(raw: bytes) -> str | list[int]:
+    text = raw.decode(errors="replace")
+    return text if text.encode() == raw else list(raw)
+
+
+class LlamaCppApi:
+    dialect = DIALECT
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls, self._service = calls, calls.service
+        self.routes = [
+            Route("/health", self._health),
+            Route("/props", self._props),
+            Route("/completion", self._complete, methods=["POST"]),
+            Route("/tokenize", self._tokenize, methods=["POST"]),
+            Route("/detokenize", self._detokenize, methods=["POST"]),
+            Route("/apply-template", self._apply_template, methods=["POST"]),
+        ]
+
+    @property
+    def _info(self) -> ModelInfo:
+        return self._service.backend.info
+
+    async def _health(self, _: HttpRequest) -> Response:
+        self._service.require_ready()
+        return JSONResponse({"status": "ok"})
+
+    async def _props(self, _: HttpRequest) -> Response:
+        info, defaults = self._info, _settings(Request(sampling=Sampling(**LLAMA_DEFAULTS)))
+        return JSONResponse({
+            "default_generation_settings": {"n_ctx": info.context, "params": defaults},
+            "total_slots": info.parallel,
+            "model_alias": info.name,
+            "model_path": info.name,
+            "chat_template": self._service.template.source,
+            "bos_token": info.bos,
+            "eos_token": info.eos,
+            "modalities": {"vision": False, "audio": False},
+        })  # fmt: skip
+
+    async def _complete(self, http: HttpRequest) -> Response:
+        body = await read_body(http)
+        request = read_request(body, DIALECT, self._calls.owner)
+        stream, progress, tokens = (
+            optional(body, name, forms.switch, False)
+            for name in ("stream", "return_progress", "return_tokens")
+        )
+        encoder = _Encoder(request, self._info.name, body["prompt"], progress, tokens)
+        return Delivery(
+            await self._calls.start(http, body, request), DIALECT, encoder, stream=stream
+        )
+
+    async def _tokenize(self, http: HttpRequest) -> Response:
+        body, backend = await read_body(http), self._service.backend
+        tokens = await backend.tokenize(
+            optional(body, "content", forms.text, ""),
+            add_bos=optional(body, "add_special", forms.switch, False),
+            parse_special=optional(body, "parse_special", forms.switch, True),
+        )
+        if not optional(body, "with_pieces", forms.switch, False):
+            return JSONResponse({"tokens": tokens})
+        pairs = zip(tokens, await backend.pieces(tokens), strict=True)
+        return JSONResponse({"tokens": [{"id": id_, "piece": _piece(raw)} for id_, raw in pairs]})
+
+    async def _detokenize(self, http: HttpRequest) -> Response:
+        tokens = optional(await read_body(http), "tokens", forms.token_ids, [])
+        return JSONResponse({"content": await self._service.backend.detokenize(tokens)})
+
+    async def _apply_template(self, http: HttpRequest) -> Response:
+        body = await read_body(http)
+        messages = required(body, "messages", forms.messages)
+        variables = optional(body, "chat_template_kwargs", forms.table, {})
+        prompt = await asyncio.to_thread(self._service.template.render, messages, variables)
+        return JSONResponse({"prompt": prompt})

@@ -1,0 +1,59 @@
+"""The three ways to write the order of samplers."""
+
+import re
+from typing import Any
+
+from tapster.native.request import DEFAULT_ORDER, Stage
+from tapster.proxy.dialects import forms
+
+_KOBOLD: tuple[tuple[Stage, ...], ...] = (
+    ("top_k",), (), ("top_p", "min_p"), (), ("typical",), ("temperature",), ("penalties",),
+)  # fmt: skip
+_PENALTY_ID = 6
+_LETTERS: dict[str, Stage] = dict(zip("edskypmxt", DEFAULT_ORDER, strict=True))
+_NAMES: dict[str, Stage] = {
+    **{stage: stage for stage in DEFAULT_ORDER},
+    "typ_p": "typical",
+    "typ": "typical",
+    "typical_p": "typical",
+    "nucleus": "top_p",
+    "temp": "temperature",
+    "dynamic_temperature": "temperature",
+    "repetition_penalty": "penalties",
+    "presence_penalty": "penalties",
+    "frequency_penalty": "penalties",
+}
+# These have a fixed place, or their own field says that they are not supported.
+_UNPLACED = frozenset({
+    "adaptive_p", "mirostat", "tfs", "tfs_z", "top_a", "quadratic_sampling", "epsilon_cutoff",
+    "eta_cutoff", "encoder_repetition_penalty", "no_repeat_ngram",
+})  # fmt: skip
+
+
+def kobold(value: Any) -> list[Stage]:
+    ids = forms.token_ids(value) or [6, 0, 1, 3, 4, 2, 5]
+    if not all(0 <= number < len(_KOBOLD) for number in ids):
+        raise ValueError(f"holds numbers from 0 to {len(_KOBOLD) - 1} only")
+    if _PENALTY_ID not in ids:
+        ids.insert(0, _PENALTY_ID)
+    stages = [stage for number in ids for stage in _KOBOLD[number]]
+    # Top-n-sigma measures the spread of all logits, so it goes ahead of every cut.
+    stages.insert(1 if stages[0] == "penalties" else 0, "top_n_sigma")
+    return ["dry", *stages, "xtc"]
+
+
+def llamacpp(value: Any) -> list[Stage]:
+    """A sampler that is left out is off."""
+    if isinstance(value, str) and re.fullmatch("[edskypmxtaf]+", value) and value not in _NAMES:
+        return [_LETTERS[letter] for letter in value if letter in _LETTERS]
+    names = re.split(r"[;,\s]", value) if isinstance(value, str) else value
+    tidy = [name.strip().lower().replace("-", "_") for name in forms.phrases(names)]
+    for name in tidy:
+        if name not in _NAMES and name not in _UNPLACED:
+            raise ValueError(f"{name[:40]!r} is not a sampler; use {', '.join(DEFAULT_ORDER)}")
+    return list(dict.fromkeys(_NAMES[name] for name in tidy if name in _NAMES))
+
+
+def webui(value: Any) -> list[Stage]:
+    """A sampler that is left out goes last."""
+    return list(dict.fromkeys([*llamacpp(value), *DEFAULT_ORDER]))

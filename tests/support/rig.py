@@ -1,0 +1,117 @@
+"""The real engine with no thread around it, stepped by its caller."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tapster.native.chores import HEAL_AFTER_SECONDS, Chores
+from tapster.native.events import Done, Text, Usage
+from tapster.native.job import Job
+from tapster.native.loader import load
+from tapster.native.request import Request, Sampling
+from tapster.native.settings import CacheSettings, ModelSettings
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def mean_kl(reference: np.ndarray, other: np.ndarray) -> float:
+    return float((np.exp(reference) * (reference - other)).sum(-1).mean())
+
+
+class Reply:
+    """Collects a job's events, and the model's log-probabilities at each of its tokens."""
+
+    def __init__(self, make_job: Callable[[Any], Job], forced: Sequence[int] | None) -> None:
+        self.events: list[Any] = []
+        self.job = make_job(self.events.append)
+        self.tokens: list[int] = []
+        self._rows: list[np.ndarray] = []
+        sample = self.job.sampler.pick
+
+        def pick(logits: np.ndarray) -> int:
+            self._rows.append(log_softmax(logits))
+            self.tokens.append(forced[len(self.tokens)] if forced else sample(logits))
+            return self.tokens[-1]
+
+        self.job.sampler.pick = pick
+
+    @property
+    def logprobs(self) -> np.ndarray:
+        return np.array(self._rows)
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Text))
+
+    @property
+    def done(self) -> Done:
+        if isinstance(self.events[-1], Exception):
+            raise self.events[-1]
+        return self.events[-1]
+
+    @property
+    def usage(self) -> Usage:
+        return self.done.usage
+
+
+class Rig(ExitStack):
+    def __init__(
+        self, model: Path, cache: dict | None = None, folder: Path | None = None, **settings: Any
+    ) -> None:
+        super().__init__()
+        loaded = load(model, ModelSettings(**settings), CacheSettings(**cache or {}), folder, self)
+        self.scheduler, self.vocabulary = loaded.scheduler, loaded.vocabulary
+        self.cache = self.scheduler.cache
+        self.context = self.cache.pool.context
+        self._chores = Chores(self.cache, lambda: False, heal=True)
+
+    def submit(
+        self,
+        prompt: str | Sequence[int],
+        max_tokens: int | None = 1,
+        *,
+        forced: Sequence[int] | None = None,
+        sampling: dict | None = None,
+        **fields: Any,
+    ) -> Reply:
+        """With `forced`, the reply is those tokens, whatever the model prefers."""
+        request = Request(
+            prompt=(prompt,) if isinstance(prompt, str) else tuple(map(int, prompt)),
+            max_tokens=len(forced) if forced else max_tokens,
+            sampling=Sampling(**sampling or {}),
+            **{"stop_at_eos": False, **fields},
+        )
+        capacity = self.cache.capacity
+        reply = Reply(lambda emit: Job(request, self.vocabulary, capacity, emit), forced)
+        self.scheduler.waiting.append(reply.job)
+        return reply
+
+    def run(self) -> None:
+        while self.scheduler.busy:
+            self.scheduler.step()
+
+    def complete(self, *arguments: Any, **fields: Any) -> Reply:
+        reply = self.submit(*arguments, **fields)
+        self.run()
+        return reply
+
+    def save(self) -> None:
+        while self.cache.save_next_block():
+            pass
+
+    def idle_step(self) -> bool:
+        return self._chores.do_one(HEAL_AFTER_SECONDS) == 0
+
+    def heal(self) -> None:
+        while self.idle_step():
+            pass
+
+    def write_to_disk(self) -> None:
+        while self.cache.write_next_entry():
+            pass
