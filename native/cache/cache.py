@@ -121,7 +121,10 @@ class Cache:
 
     def make_room(self, cells: int) -> None:
         """Leaves idle chats no more than this many cells."""
-        self._make_room(self.store.residents, cells, 0)
+        residents = self.store.residents
+        if sum(len(entry.tokens) for entry in residents) > cells:
+            self._make_room(residents, cells, 0)
+            self.store.trim()
 
     def _make_room(self, candidates: Iterable[Entry], cells: int, sequences: int) -> None:
         residents = [entry for entry in candidates if entry.sequence is not None]

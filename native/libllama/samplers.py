@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tapster.native.arrays import Logits, Tokens
 from tapster.native.libllama.library import api
@@ -19,6 +20,7 @@ class Candidates:
     def __init__(self, vocabulary_size: int) -> None:
         self._rows = np.zeros(vocabulary_size, _CANDIDATE)
         self._every_id = np.arange(vocabulary_size, dtype=np.int32)
+        self._address = self._rows.ctypes.data
         self._first_row = self._rows.ctypes.data_as(api.llama_token_data_p)
         self._array = api.llama_token_data_array()
         self.pointer = ctypes.byref(self._array)
@@ -30,19 +32,25 @@ class Candidates:
         array.data, array.size, array.selected, array.sorted = self._first_row, len(rows), -1, False
 
     @property
+    def _live(self) -> NDArray[np.void]:
+        # XTC drops the best candidates by moving the array's start.
+        start = ctypes.addressof(self._array.data.contents) - self._address
+        return self._rows[start // _CANDIDATE.itemsize :][: self._array.size]
+
+    @property
     def ids(self) -> Tokens:
-        return self._rows["id"][: self._array.size]
+        return self._live["id"]
 
     @property
     def logits(self) -> Logits:
-        return self._rows["logit"][: self._array.size]
+        return self._live["logit"]
 
     def mark_unsorted(self) -> None:
         self._array.sorted = False
 
     @property
     def selected(self) -> int:
-        return int(self._rows["id"][self._array.selected])
+        return int(self._array.data[self._array.selected].id)
 
 
 class LlamaSampler:

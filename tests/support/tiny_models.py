@@ -37,7 +37,8 @@ NORM_EPSILON = 1e-5
 class _Model:
     """A GGUF file under construction. Shapes are NumPy's: outputs first."""
 
-    def __init__(self, architecture: str, path: Path, tensors_per_part: int = 0) -> None:
+    def __init__(self, architecture: str, path: Path, layers: int, tensors_per_part: int) -> None:
+        self.blocks = [f"blk.{layer}" for layer in range(layers)]
         self.writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
         self.random = np.random.default_rng(0)
 
@@ -64,8 +65,8 @@ class _Model:
         self.writer.close()
 
 
-def write_tiny_model(kind: str, path: Path) -> Path:
-    _write(kind, path)
+def write_tiny_model(kind: str, path: Path, layers: int = LAYERS) -> Path:
+    _write(kind, path, layers)
     return path
 
 
@@ -75,14 +76,14 @@ def write_split_model(folder: Path) -> Path:
     return folder / "tiny-00001-of-00002.gguf"
 
 
-def _write(kind: str, path: Path, tensors_per_part: int = 0) -> None:
+def _write(kind: str, path: Path, layers: int = LAYERS, tensors_per_part: int = 0) -> None:
     architecture, add_body = _RECIPES[kind]
-    model = _Model(architecture, path, tensors_per_part)
+    model = _Model(architecture, path, layers, tensors_per_part)
     model.writer.add_name(f"tiny-{kind}")
     model.writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     model.writer.add_context_length(TRAINED_CONTEXT)
     model.writer.add_embedding_length(WIDTH)
-    model.writer.add_block_count(LAYERS)
+    model.writer.add_block_count(layers)
     _add_vocabulary(model.writer)
     # Gemma multiplies its embeddings by the root of the width, which would drown the context.
     model.embedding("token_embd", VOCAB_SIZE, WIDTH**-0.5 if architecture == "gemma3" else 1.0)
@@ -145,13 +146,9 @@ def _add_feed_forward(model: _Model, block: str, norm: str = "ffn_norm") -> None
     model.linear(f"{block}.ffn_down", WIDTH, FEED_FORWARD)
 
 
-def _blocks() -> list[str]:
-    return [f"blk.{layer}" for layer in range(LAYERS)]
-
-
 def _add_llama(model: _Model) -> None:
     _describe_rotary_transformer(model.writer)
-    for block in _blocks():
+    for block in model.blocks:
         _add_attention(model, block)
         _add_feed_forward(model, block)
 
@@ -165,7 +162,7 @@ def _add_gemma3(model: _Model) -> None:
     model.writer.add_sliding_window(SLIDING_WINDOW)
     model.writer.add_sliding_window_pattern(2)  # a sliding layer, then a full one
     _add_llama(model)
-    for block in _blocks():
+    for block in model.blocks:
         _add_head_norms(model, block)
         model.norm(f"{block}.post_attention_norm")
         model.norm(f"{block}.post_ffw_norm")
@@ -180,7 +177,7 @@ def _add_mamba(model: _Model) -> None:
     model.writer.add_ssm_inner_size(inner)
     model.writer.add_ssm_state_size(state)
     model.writer.add_ssm_time_step_rank(rank)
-    for block in _blocks():
+    for block in model.blocks:
         model.norm(f"{block}.attn_norm")
         model.linear(f"{block}.ssm_in", 2 * inner, WIDTH)
         model.linear(f"{block}.ssm_conv1d", inner, CONV_KERNEL)
@@ -198,11 +195,11 @@ def _add_qwen35(model: _Model) -> None:
     _describe_rotary_transformer(model.writer)
     model.writer.add_rope_dimension_sections([11, 11, 10, 0])
     model.writer.add_uint32("qwen35.full_attention_interval", 2)
-    recurrent, attention = _blocks()
+    recurrent, attention = model.blocks
     _add_delta_net(model, recurrent)
     _add_attention(model, attention, query_size=2 * WIDTH)  # each query carries a gate
     _add_head_norms(model, attention)
-    for block in _blocks():
+    for block in model.blocks:
         _add_feed_forward(model, block, norm="post_attention_norm")
 
 
@@ -229,7 +226,7 @@ def _add_gpt2(model: _Model) -> None:
     model.writer.add_layer_norm_eps(NORM_EPSILON)
     model.embedding("position_embd", TRAINED_CONTEXT)
     model.bias("output_norm")
-    for block in _blocks():
+    for block in model.blocks:
         for norm in ("attn_norm", "ffn_norm"):
             model.norm(f"{block}.{norm}")
             model.bias(f"{block}.{norm}")

@@ -1,0 +1,152 @@
+import random
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from tapster.native.cache.checkpoints import checkpoints_for, thin_out
+from tapster.native.cache.matching import anchors_of
+from tapster.native.cache.plan import Source, Tier
+from tapster.native.cache.planner import OTHER_CHAT, SEAM, SMALL_SAVING, TAIL, plan_reuse
+from tests.support.chats import chat, turn, words
+from tests.support.tiny_models import IM_END
+
+
+def source(tokens, exact=None, tier=Tier.RAM, checkpoints=None):
+    array = np.array(tokens, np.int32)
+    return Source(
+        array, anchors_of(array), len(tokens) if exact is None else exact, tier, checkpoints
+    )
+
+
+def plan(prompt, *sources, ban=None):
+    return plan_reuse(np.array(prompt, np.int32), sources, ban)
+
+
+def mutated(tokens, chance, alphabet):
+    tokens = list(tokens)
+    for _ in range(chance.randint(0, 4)):
+        start, at = chance.randint(0, len(tokens)), chance.randint(0, len(tokens))
+        stop = start + chance.randint(1, 200)
+        span = tokens[start:stop]
+        kind = chance.choice(["insert", "delete", "move", "repeat"])
+        if kind in ("delete", "move"):
+            del tokens[start:stop]
+        if kind != "delete":
+            tokens[at:at] = chance.choices(alphabet, k=len(span)) if kind == "insert" else span
+    return tokens or [0]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_plan_reproduces_its_prompt(seed):
+    chance, moved = random.Random(seed), 0
+    for _ in range(120):
+        alphabet = range(chance.choice([1, 2, 50, 50_000]))
+        base = chance.choices(alphabet, k=chance.choice([1, 15, 40, 900, 1500]))
+        versions = [mutated(base, chance, alphabet) for _ in range(chance.randint(0, 5))]
+        sources = [source(v, chance.randint(0, len(v)), chance.choice([*Tier])) for v in versions]
+        prompt, ban = mutated(base, chance, alphabet), chance.choice([None, None, "banned"])
+
+        made = plan(prompt, *sources, ban=ban)
+
+        assert all(earlier.end <= later.target for earlier, later in pairwise(made.runs))
+        for run in made.runs:
+            assert run.length > 0 and run.origin >= 0 and run.end < len(prompt)
+            assert versions[run.source][run.origin :][: run.length] == prompt[run.target : run.end]
+            if run.target < made.exact:
+                assert run.origin == run.target
+                assert min(run.end, made.exact) <= sources[run.source].exact
+                assert versions[run.source][: run.end] == prompt[: run.end]
+        assert sum(max(0, min(run.end, made.exact) - run.target) for run in made.runs) == made.exact
+        assert not ban or made.reused == made.exact
+        moved += made.reused > made.exact
+    assert moved > 10
+
+
+CARD, LORE = words("card", 300), words("lore", 70)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "new_tokens", "seams"),
+    [
+        (CARD + LORE + chat("a", 11), 170, 1),
+        (CARD + chat("a", 9, first=2), 100, 1),
+        (words("other card", 280) + chat("a", 11), 380, 1),
+        (CARD + chat("a", 5, first=5) + chat("a", 5) + turn("new"), 100, 2),
+    ],
+    ids=["insertion", "deletion", "another card", "move"],
+)
+def test_only_new_text_and_seams_are_evaluated(prompt, new_tokens, seams):
+    made = plan(prompt, source(CARD + chat("a", 10)))
+
+    assert len(prompt) - made.reused == pytest.approx(new_tokens + seams * SEAM, abs=6)
+
+
+def test_the_end_of_a_spliced_prompt_is_always_evaluated():
+    prompt = CARD + chat("a", 9, first=1)
+
+    assert plan(prompt, source(CARD + chat("a", 10))).runs[-1].end == len(prompt) - TAIL
+
+
+def test_each_speaker_reuses_its_own_history():
+    other = source(words("other card", 300) + chat("a", 12), tier=Tier.POOL)
+    own = source(CARD + chat("a", 10))
+
+    runs = plan(CARD + chat("a", 12, first=1), other, own).runs
+
+    assert [(run.source, round(run.length, -2)) for run in runs] == [(1, 300), (1, 900), (0, 200)]
+
+
+def test_of_equal_runs_the_exact_one_wins():
+    tokens = CARD + chat("a", 10)
+
+    made = plan(CARD + LORE + chat("a", 11), source(tokens, exact=300), source(tokens))
+
+    assert made.runs[-1].source == 1
+
+
+def test_two_documents_under_one_instruction_are_not_one_chat():
+    before, after = words("before", 300), words("after", 200)
+
+    made = plan(before + words("second", 500) + after, source(before + words("first", 500) + after))
+
+    assert (made.reused, made.no_splice_reason) == (300, OTHER_CHAT)
+
+
+def test_text_that_another_chat_also_holds_is_not_taken_from_it():
+    this, other = source(CARD + chat("a", 10)), source(CARD + chat("b", 10) + LORE)
+
+    made = plan(CARD + LORE + chat("a", 11), other, this)
+
+    assert {run.source for run in made.runs if run.target >= len(CARD)} == {1}
+
+
+def test_a_small_saving_is_not_worth_a_splice():
+    made = plan(CARD + LORE + chat("a", 1) + words("new", 30), source(CARD + chat("a", 1)))
+
+    assert (made.reused, made.no_splice_reason) == (300, SMALL_SAVING)
+
+
+def test_a_ban_is_given_as_the_reason_only_when_it_cost_something():
+    stored = source(CARD + chat("a", 10))
+
+    assert plan(CARD + LORE + chat("a", 11), stored, ban="seed").no_splice_reason == "seed"
+    assert plan(CARD + chat("a", 11), stored, ban="seed").no_splice_reason is None
+
+
+def test_a_source_with_checkpoints_goes_back_only_to_one():
+    stored = source(chat("a", 10), checkpoints=(100, 700, 1000))
+
+    assert plan(chat("a", 8) + turn("new"), stored, ban="hybrid").reused == 700
+
+
+def test_checkpoints_follow_turn_ends_or_else_lines():
+    def marks(tokens):
+        return checkpoints_for(np.array(tokens, np.int32), {IM_END}, newline=10)
+
+    long = marks([*chat("a", 60), 1, 2])
+
+    assert marks(list(b"ab\ncd\nefg")) == [3, 6, 8]
+    assert (len(long), long[0], long[-4:]) == (16, 100, [5800, 5900, 6000, 6001])
+    assert thin_out(long, 2) == [100, 6001]
+    assert thin_out(long, 0) == [6001]

@@ -1,0 +1,49 @@
+"""The 135M model, where moved cells do carry their old context."""
+
+import numpy as np
+import pytest
+
+from bench.traces import chatml, read_trace
+from tests.support.models import one_layer_model, smol_model
+from tests.support.rig import mean_kl
+
+
+def test_a_deleted_word_is_forgotten_at_any_depth(rig):
+    engine = rig(smol_model(), ctx_size=2304)
+    replies = [turn.reply.strip()[:300] for turn in read_trace("long")]
+    history = [
+        chatml(("user", "assistant")[n % 2], f"{text} I look at it.")
+        for n, text in enumerate(replies[:22])
+    ]
+    question = chatml("user", "What is the cube made of?")
+    question += "<|im_start|>assistant\nThe cube is made of"
+    (word, *_) = engine.vocabulary.tokenize(" toothpaste")
+
+    def prompt(depth, thing):
+        named = chatml("user", f"I put a {thing} on the table.")
+        return "".join([*history[:-depth], named, *history[-depth:], question])
+
+    for depth in (20, 4, 1):
+        before = engine.complete(prompt(depth, "toothpaste cube"), cache_mode="exact", owner="a")
+        after = engine.complete(prompt(depth, "cube"), owner="a")
+        cold = engine.complete(prompt(depth, "cube"), cache_mode="exact", owner="a")
+
+        named, deleted, never = (np.exp(reply.logprobs[0, word]) for reply in (before, after, cold))
+        assert after.usage.moved_tokens > 0 or depth == 1
+        assert deleted < max(2 * never, never + named / 20)
+        assert named > 10 * never
+        assert mean_kl(cold.logprobs, after.logprobs) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "new_tokens"),
+    [("growing", 744), ("lorebook", 1614), ("group", 1570), ("edits", 3670)],
+)
+def test_recorded_chats_evaluate_little_more_than_their_new_tokens(rig, name, new_tokens):
+    engine, evaluated = rig(one_layer_model(), ctx_size=4096), []
+
+    for turn in read_trace(name):
+        evaluated.append(engine.complete(turn.prompt).usage.evaluated_tokens)
+        engine.complete(turn.prompt + turn.reply)
+
+    assert new_tokens <= sum(evaluated[1:]) <= (1.1 if name == "growing" else 1.5) * new_tokens

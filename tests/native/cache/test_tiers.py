@@ -1,0 +1,176 @@
+import os
+import random
+import shutil
+
+import pytest
+
+from tapster.native.cache.disk import clear_folder
+from tests.support.chats import NOISE, chat, distance_from_cold, words
+
+# The tiny model's cells take half a KiB each, so this holds two chats of 1,500 tokens.
+TWO_CHATS_MIB = 1.7
+
+
+def stored(rig, folder, kind="llama", **settings):
+    engine = rig(kind, folder=folder, **settings)
+    engine.complete(chat("a", 10))
+    engine.write_to_disk()
+    engine.close()
+
+
+def test_chats_go_from_the_pool_to_ram_to_disk_and_come_back(rig, tmp_path):
+    engine, cold = rig(cache={"ram_mib": TWO_CHATS_MIB}, folder=tmp_path), rig()
+    for name in "abcde":
+        engine.complete(chat(name, 15))
+        assert engine.cache.store.ram_used <= TWO_CHATS_MIB * 2**20
+
+    for name in "abcde":
+        reply = engine.complete(chat(name, 16))
+        assert reply.usage.exact_tokens == 1500
+        assert distance_from_cold(reply, cold) < NOISE
+    assert list(tmp_path.glob("*.kv"))
+
+
+def test_with_no_ram_and_no_disk_chats_that_fit_stay_in_the_pool(rig):
+    engine = rig(cache={"ram_mib": 0})
+    for name in "abc":
+        engine.complete(chat(name, 5))
+
+    assert [engine.complete(chat(name, 6)).usage.exact_tokens for name in "abc"] == [500] * 3
+    assert engine.cache.store.ram_used == 0
+
+
+def test_a_summary_request_does_not_cost_the_chat_its_cache(rig):
+    engine = rig()
+    engine.complete(words("card", 300) + chat("a", 14))
+    summary = engine.complete(words("summarise", 80) + chat("a", 14) + words("now", 20), 20)
+    engine.heal()
+
+    reply = engine.complete(words("card", 300) + chat("a", 15))
+
+    assert summary.usage.moved_tokens > 1300
+    assert (reply.usage.exact_tokens, reply.usage.evaluated_tokens) == (1700, 100)
+
+
+@pytest.mark.parametrize("ram_mib", [0, TWO_CHATS_MIB])
+def test_a_running_chat_is_not_written_every_turn(rig, tmp_path, ram_mib):
+    engine = rig(cache={"ram_mib": ram_mib}, folder=tmp_path)
+
+    for first in range(12):
+        reply = engine.complete(words("card", 200) + chat("a", 13, first))
+        engine.heal()
+
+    assert reply.usage.moved_tokens > 1100
+    assert not engine.cache.store.disk.entries
+
+
+def test_versions_of_a_chat_share_their_blocks(rig):
+    engine = rig()
+    engine.complete(chat("a", 15))
+    engine.save()
+    one = engine.cache.store.ram_used
+
+    for _ in range(10):
+        engine.complete(chat("a", 15), 20)
+    engine.save()
+
+    assert len(engine.cache.store.entries) > 5
+    assert engine.cache.store.ram_used < 1.2 * one
+
+
+@pytest.mark.parametrize("kind", ["llama", "hybrid", "sliding-window", "recurrent", "m-rope"])
+def test_a_chat_survives_a_restart(rig, tmp_path, kind):
+    stored(rig, tmp_path, kind)
+
+    reply = rig(kind, folder=tmp_path, parallel=2).complete(chat("a", 8) + chat("b", 1))
+
+    assert reply.usage.exact_tokens >= 800
+    assert distance_from_cold(reply, rig(kind)) < NOISE
+
+
+def test_a_chat_on_disk_splices_and_stays_marked_as_spliced(rig, tmp_path):
+    stored(rig, tmp_path)
+    engine = rig(folder=tmp_path)
+    spliced = engine.complete(chat("a", 10, first=1))
+    engine.write_to_disk()
+    engine.close()
+
+    exact = rig(folder=tmp_path).complete(chat("a", 10, first=1), cache_mode="exact")
+
+    assert spliced.usage.moved_tokens > 850
+    assert distance_from_cold(exact, rig()) < NOISE
+
+
+@pytest.mark.parametrize(
+    "settings", [{"layers": 1}, {"cache_type_k": "q8_0"}, {"rope_freq_base": 500}]
+)
+def test_another_model_or_setting_reads_nothing_and_deletes_nothing(rig, tmp_path, settings):
+    stored(rig, tmp_path)
+
+    assert rig(folder=tmp_path, **settings).complete(chat("a", 10)).usage.cached_tokens == 0
+    assert rig(folder=tmp_path).complete(chat("a", 10)).usage.evaluated_tokens == 1
+
+
+def test_another_owner_reads_nothing(rig, tmp_path):
+    stored(rig, tmp_path)
+
+    assert rig(folder=tmp_path).complete(chat("a", 10), owner="x").usage.cached_tokens == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_damaged_file_is_never_misread(rig, tmp_path, seed):
+    stored(rig, tmp_path)
+    (path,), chance = tmp_path.glob("*.kv"), random.Random(seed)
+    data = bytearray(path.read_bytes())
+    place = chance.choice([range(4000), range(len(data)), range(len(data) - 300, len(data))])
+    if seed % 4:
+        data[chance.choice(place)] ^= 1 << chance.randrange(8)
+    else:
+        del data[chance.choice(place) :]
+    path.write_bytes(data)
+
+    reply = rig(folder=tmp_path).complete(chat("a", 10), 3)
+
+    assert distance_from_cold(reply, rig()) < NOISE
+    assert path.exists() == (reply.usage.cached_tokens > 0)
+
+
+def test_a_folder_that_vanishes_costs_only_the_cache(rig, tmp_path, caplog):
+    stored(rig, tmp_path / "cache")
+    engine = rig(folder=tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache")
+
+    reply = engine.complete(chat("a", 10))
+    engine.write_to_disk()
+    engine.close()
+
+    assert reply.usage.evaluated_tokens == 1000
+    assert "is unreadable" in caplog.text and "was not written" in caplog.text
+
+
+def test_the_disk_keeps_to_its_budget_and_the_latest_chats(rig, tmp_path):
+    engine = rig(cache={"disk_mib": TWO_CHATS_MIB}, folder=tmp_path)
+    for name in "abcd":
+        engine.complete(chat(name, 15))
+    engine.write_to_disk()
+    engine.close()
+
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= TWO_CHATS_MIB * 2**20
+    assert rig(folder=tmp_path).complete(chat("d", 15)).usage.evaluated_tokens == 1
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows guards the user's folder with its own lists")
+def test_only_the_owner_can_read_the_files(rig, tmp_path):
+    stored(rig, tmp_path / "cache")
+
+    assert [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))] == [0o700, 0o600]
+
+
+def test_the_disk_can_be_switched_off_and_cleared(rig, tmp_path):
+    stored(rig, tmp_path, cache={"disk_mib": 0})
+    assert not list(tmp_path.iterdir())
+    stored(rig, tmp_path)
+    (tmp_path / "notes.txt").touch()
+
+    assert clear_folder(tmp_path) > 500_000
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

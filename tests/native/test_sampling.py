@@ -1,0 +1,180 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tapster.native.errors import EngineError, RequestError
+from tapster.native.libllama.model import Model
+from tapster.native.libllama.vocabulary import Vocabulary
+from tapster.native.request import Sampling
+from tapster.native.sampling.logprobs import with_logprobs
+from tapster.native.sampling.sampler import Sampler
+from tests.support.tiny_models import EOS, VOCAB_SIZE
+
+A, B, C, D, NEWLINE = b"abcd\n"
+FALLING = {A: 0.5, B: 0.3, C: 0.15, D: 0.05}
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tiny_model):
+    return Vocabulary(Model(tiny_model(), weights=False))
+
+
+def row(chances, offset=5.0):
+    logits = np.full(VOCAB_SIZE, -np.inf, np.float32)
+    logits[list(chances)] = np.log(list(chances.values())) + offset
+    return logits
+
+
+@pytest.fixture
+def sampler(vocabulary):
+    def make(prompt=b"z", **settings):
+        tokens = np.array(list(prompt), np.int32)
+        return Sampler(Sampling(**{"seed": 1, **settings}), vocabulary, tokens, 4096)
+
+    return make
+
+
+def shares(sampler, logits, draws=4000):
+    counts = Counter(sampler.pick(logits) for _ in range(draws))
+    return {token: count / draws for token, count in counts.items()}
+
+
+def normalised(weights):
+    total = sum(weights.values())
+    return pytest.approx({token: weight / total for token, weight in weights.items()}, abs=0.03)
+
+
+def powered(power, *tokens):
+    return {token: FALLING[token] ** power for token in tokens or FALLING}
+
+
+ENTROPY = -sum(p * np.log(p) for p in FALLING.values()) / np.log(VOCAB_SIZE)
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, FALLING),
+        ({"temperature": 0}, {A: 1}),
+        ({"temperature": 0.5}, powered(2)),
+        ({"top_k": 2}, powered(1, A, B)),
+        ({"top_p": 0.9}, powered(1, A, B, C)),
+        ({"min_p": 0.5}, powered(1, A, B)),
+        ({"min_p": 0.9, "min_keep": 3}, powered(1, A, B, C)),
+        ({"typical": 0.2}, {B: 1}),
+        ({"top_n_sigma": 1}, powered(1, A, B)),
+        ({"xtc_probability": 1, "xtc_threshold": 0.1}, powered(1, C, D)),
+        ({"dynatemp_range": 0.5}, powered(1 / (0.5 + ENTROPY))),
+        ({"logit_bias": [(A, None), ("d", np.log(6))]}, {B: 0.3, C: 0.15, D: 0.3}),
+        ({"temperature": 3, "top_p": 0.7}, powered(1 / 3, A, B)),
+        (
+            {"temperature": 3, "top_p": 0.7, "order": ("temperature", "top_p")},
+            powered(1 / 3, A, B, C),
+        ),
+        ({"top_k": 1, "order": ("temperature",)}, FALLING),
+    ],
+)
+def test_each_sampler_gives_its_distribution(sampler, settings, weights):
+    assert shares(sampler(**settings), row(FALLING)) == normalised(weights)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_mirostat_follows_its_target_surprise(sampler, version):
+    logits = (-1.1 * np.log(np.arange(1, VOCAB_SIZE + 1))).astype(np.float32)
+
+    def variety(tau):
+        return len(shares(sampler(mirostat=version, mirostat_tau=tau, top_k=1), logits, 500))
+
+    assert 1 < 3 * variety(1.5) < variety(5)
+
+
+def test_adaptive_p_prefers_tokens_near_its_target(sampler):
+    picked = shares(sampler(adaptive_target=0.15, adaptive_decay=0), row(FALLING))
+
+    assert max(picked, key=picked.get) == C
+
+
+@pytest.mark.parametrize("order", [("penalties", "top_k"), ("top_k", "penalties")])
+@pytest.mark.parametrize(
+    ("prompt", "settings", "offset", "token"),
+    [
+        (b"a", {"repeat_penalty": 1.2}, 5, B),
+        (b"a", {"repeat_penalty": 1.1}, 5, A),
+        (b"a", {"repeat_penalty": 1.2}, -5, B),
+        (b"a", {"presence_penalty": 0.6}, 5, B),
+        (b"aa", {"presence_penalty": 0.3}, 5, A),
+        (b"aa", {"frequency_penalty": 0.3}, 5, B),
+        (b"azz", {"presence_penalty": 1, "penalty_range": 3}, 5, B),
+        (b"azz", {"presence_penalty": 1, "penalty_range": 2}, 5, A),
+        (b"a", {"presence_penalty": 1, "penalty_range": 0}, 5, A),
+        (b"a" + b"z" * 4000, {"presence_penalty": 1}, 5, B),
+    ],
+)
+def test_penalties_reach_into_the_prompt(sampler, order, prompt, settings, offset, token):
+    greedy = sampler(prompt, temperature=0, top_k=3, order=order, **settings)
+
+    assert greedy.pick(row(FALLING, offset)) == token
+
+
+def test_the_penalty_window_slides_over_the_reply(sampler):
+    greedy = sampler(temperature=0, presence_penalty=9, penalty_range=2)
+
+    assert bytes(greedy.pick(row(FALLING)) for _ in range(6)) == b"abcabc"
+
+
+@pytest.mark.parametrize(("penalize", "token"), [(True, A), (False, NEWLINE)])
+def test_newlines_can_be_spared(sampler, penalize, token):
+    greedy = sampler(b"\n", temperature=0, presence_penalty=1, penalize_newline=penalize)
+
+    assert greedy.pick(row({NEWLINE: 0.6, A: 0.4})) == token
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "token"),
+    [
+        (b"wxya" + b"0123456789" * 200 + b"wxy", {}, B),
+        (b"wxya----wxy", {"dry_range": 5}, A),
+        (b"wxya----wxy", {"dry_range": 0}, A),
+        (b"wxya----wxy", {"dry_allowed_length": 4}, A),
+        (b"wxya----wxy", {"dry_breakers": ("x",)}, A),
+    ],
+)
+def test_dry_breaks_a_repeated_run(sampler, prompt, settings, token):
+    assert sampler(prompt, temperature=0, dry_multiplier=1, **settings).pick(row(FALLING)) == token
+
+
+def test_the_end_can_be_banned_or_delayed(sampler):
+    logits = row({EOS: 0.9, A: 0.1})
+    delayed = sampler(temperature=0, min_tokens=2)
+
+    assert sampler(temperature=0, ban_eos=True).pick(logits) == A
+    assert [delayed.pick(logits) for _ in range(3)] == [A, A, EOS]
+
+
+def test_a_seed_repeats_its_draws_and_no_seed_does_not(sampler):
+    def draws(seed):
+        made = sampler(seed=seed, xtc_probability=0.5)
+        return [made.pick(row(FALLING)) for _ in range(60)]
+
+    assert draws(0) == draws(0) != draws(1)
+    assert draws(None) != draws(None)
+
+
+def test_bad_bias_and_bad_logits_are_errors(sampler):
+    with pytest.raises(RequestError, match="logit_bias: token 258"):
+        sampler(logit_bias=[(VOCAB_SIZE, 1)])
+    with pytest.raises(RequestError, match="every token is banned"):
+        sampler(logit_bias=[(token, None) for token in range(VOCAB_SIZE)])
+    with pytest.raises(EngineError, match="not a number"):
+        sampler().pick(np.full(VOCAB_SIZE, np.nan, np.float32))
+
+
+def test_logprobs_are_the_models_own(vocabulary):
+    token = with_logprobs(D, row(FALLING), 2, vocabulary)
+
+    assert np.exp(token.logprob) == pytest.approx(0.05)
+    assert [(t.piece, round(np.exp(t.logprob), 4)) for t in token.alternatives] == [
+        (b"a", 0.5),
+        (b"b", 0.3),
+    ]

@@ -1,0 +1,104 @@
+"""The `openai` package and SillyTavern, against the 135M model."""
+
+import os
+
+import httpx
+import openai
+import pytest
+
+from tests.support.models import smol_model
+from tests.support.server import tapster
+from tests.support.sillytavern import MODES, Tavern, missing_tools
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    # One thread leaves a core for the browser.
+    flags = ("--model", smol_model(), "--alias", "smol", "--ctx-size", 2048, "--threads", 1)
+    with tapster(tmp_path_factory.mktemp("data"), *flags) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    direct = httpx.Client(trust_env=False)
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=direct) as made:
+        yield made
+
+
+def test_openai_chat_streamed_and_not(client):
+    settings = {"model": "any name", "messages": QUESTION, "temperature": 0, "max_tokens": 20}
+
+    whole = client.chat.completions.create(**settings, logprobs=True, top_logprobs=2)
+    with client.chat.completions.stream(
+        **settings, stream_options={"include_usage": True}
+    ) as stream:
+        streamed = stream.get_final_completion()
+
+    choice = whole.choices[0]
+    assert "Paris" in choice.message.content
+    assert streamed.choices[0].message.content == choice.message.content
+    assert "".join(token.token for token in choice.logprobs.content) == choice.message.content
+    assert streamed.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+
+
+def test_openai_continues_a_last_assistant_message(client):
+    messages = [*QUESTION, {"role": "assistant", "content": "The capital of France is"}]
+
+    answer = client.chat.completions.create(
+        model="x", messages=messages, temperature=0, max_tokens=1
+    )
+
+    assert answer.choices[0].message.content == " Paris"
+
+
+def test_openai_text_models_and_errors(client):
+    settings = {"model": "x", "prompt": "1, 2, 3, 4,", "temperature": 0, "stop": "7"}
+
+    streamed = "".join(
+        part.choices[0].text for part in client.completions.create(**settings, stream=True)
+    )
+
+    assert streamed == client.completions.create(**settings).choices[0].text == " 5, 6, "
+    assert [model.id for model in client.models.list()] == ["smol"]
+    with pytest.raises(openai.BadRequestError) as refused:
+        client.completions.create(model="x", prompt="word " * 3000)
+    assert refused.value.code == "context_length_exceeded"
+
+
+@pytest.fixture(scope="module")
+def tavern(tmp_path_factory):
+    if (reason := missing_tools()) and not os.environ.get("CI"):
+        pytest.skip(reason)
+    with Tavern(tmp_path_factory.mktemp("tavern")) as running:
+        running.use_chatml()
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"), list(zip(MODES, ["Mara", "Tom", "Ines", "Owen", "Ruth"], strict=True))
+)
+def test_sillytavern_streams_a_chat_and_swipes(server, tavern, mode, name):
+    tavern.start_chat(name, f"{name} runs a ferry and loves the river.", "Good morning!")
+    tavern.connect(mode, server.url, response=32)
+    tavern.streamed.clear()
+
+    tavern.send("Hello! What is the river like today?")
+    tavern.swipe()
+    swipe_line = server.log.splitlines()[-1]
+    # The model may answer with nothing at all, now and then.
+    while (
+        not any(text.strip(". \n") for text in tavern.chat()[-1].swipes)
+        and len(tavern.streamed) < 8
+    ):
+        tavern.swipe()
+
+    greeting, question, reply = tavern.chat()
+    assert (greeting.is_user, question.is_user, reply.is_user) == (False, True, False)
+    assert any(text.strip(". \n") for text in reply.swipes)
+    assert len(tavern.streamed) >= 2 and all(tavern.streamed)
+    assert " 1 evaluated" in swipe_line
+    assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]
+    assert "WARNING" not in server.log

@@ -1,0 +1,87 @@
+"""The real `tapster` command, in a process of its own on a free loopback port."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+
+START_SECONDS = 300
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def events(response: httpx.Response) -> Iterator[Any]:
+    """The JSON of each server-sent event."""
+    response.raise_for_status()
+    for line in response.iter_lines():
+        if line.startswith("data: ") and line != "data: [DONE]":
+            yield json.loads(line.removeprefix("data: "))
+
+
+class ServerProcess:
+    """Any server that takes --port and answers /health."""
+
+    def __init__(self, command: list[Any], folder: Path, env: dict[str, str] | None = None) -> None:
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = httpx.Client(base_url=self.url, timeout=600, trust_env=False)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._log = folder / f"server-{self.port}.log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*map(str, command), "--port", str(self.port)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, **(env or {})},
+            )
+
+    @property
+    def log(self) -> str:
+        return self._log.read_text(encoding="utf-8", errors="replace")
+
+    def wait_for(self, status: int = 200) -> Self:
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                if self.client.get("/health").status_code == status:
+                    return self
+            except httpx.TransportError:
+                pass
+            time.sleep(0.05)
+        self.stop()
+        raise RuntimeError(f"The server did not start:\n{self.log[-3000:]}")
+
+    def post(self, path: str, **body: Any) -> Any:
+        response = self.client.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stop(self) -> int:
+        self.client.close()
+        self.process.terminate()
+        try:
+            return self.process.wait(60)
+        finally:
+            self.process.kill()
+
+    def __enter__(self) -> Self:
+        return self.wait_for()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+def tapster(folder: Path, *flags: Any, env: dict[str, str] | None = None) -> ServerProcess:
+    command = [sys.executable, "-m", "tapster.proxy", "--data-dir", folder, *flags]
+    return ServerProcess(command, folder, env)
