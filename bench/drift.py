@@ -55,7 +55,8 @@ class Drift:
                 # The spliced cells are set aside, since healing replaces them.
                 latest = rig.cache.store.entries[-1]
                 aside = replace(latest, owner="aside", sequence=None, extents=[*latest.extents])
-                rig.heal()
+                while rig.cache.unhealed:
+                    rig.cache.heal(CONTEXT, lambda: False)
                 tokens, reference = self.reference(rig, prompt)
                 if moved:
                     rig.cache.store.entries.append(aside)

@@ -2,12 +2,20 @@
 
 import json
 import lzma
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 BUILT_IN = Path(__file__).with_name("traces")
 CONTEXT = 4096
+# The recorded "authors-note" holds no note, so this one is "growing" with a note put in.
+MOVING_NOTE = "moving-note"
+_NOTE_DEPTH = 4
+_NOTE = (
+    "[Keep the mood gentle. Describe the weather and the sounds of the river, and let small things "
+    "go wrong. Never speak or act for Robin, and keep each reply to two short paragraphs.]"
+)
+_TURN_START = "<|im_start|>"
 
 
 @dataclass(frozen=True)
@@ -18,10 +26,13 @@ class Turn:
 
 
 def trace_names(folder: Path) -> list[str]:
-    return sorted(path.name.split(".")[0] for path in folder.glob("*.jsonl*"))
+    names = sorted(path.name.split(".")[0] for path in folder.glob("*.jsonl*"))
+    return [*names, MOVING_NOTE] if "growing" in names else names
 
 
 def read_trace(name: str, folder: Path = BUILT_IN) -> list[Turn]:
+    if name == MOVING_NOTE:
+        return [_with_note(turn) for turn in read_trace("growing", folder)]
     path = next(folder.glob(f"{name}.jsonl*"))
     raw = lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
     rows = map(json.loads, raw.splitlines())
@@ -30,6 +41,13 @@ def read_trace(name: str, folder: Path = BUILT_IN) -> list[Turn]:
 
 def chatml(role: str, text: str) -> str:
     return f"<|im_start|>{role}\n{text}<|im_end|>\n"
+
+
+def _with_note(turn: Turn) -> Turn:
+    *earlier, _ = parts = turn.prompt.split(_TURN_START)
+    at = max(2, len(earlier) - _NOTE_DEPTH)
+    parts.insert(at, chatml("system", _NOTE).removeprefix(_TURN_START))
+    return replace(turn, prompt=_TURN_START.join(parts))
 
 
 def _prompt(body: dict[str, Any]) -> str:

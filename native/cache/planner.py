@@ -11,6 +11,9 @@ SHORTEST_RUN = 32
 # A moved run's first tokens and the prompt's last ones lean most on what comes before them.
 SEAM = 8
 TAIL = 32
+# The model attends most to the last few messages, so a change among them gets a wider seam.
+LATE = 640
+LATE_SEAM = 64
 # A splice must save this many tokens to be worth any loss of fidelity.
 LEAST_SAVING = 128
 # Handicaps in tokens: for the time a copy takes, and for cells that were already moved once.
@@ -87,7 +90,7 @@ def _moved_runs(
             offers += _ranked(number, source, matches, shared[number], matched)
     if 2 * most_matched < remainder:
         return [], OTHER_CHAT if most_matched >= LEAST_SAVING else None
-    return _claim(sorted(offers), start, len(prompt) - TAIL), None
+    return _claim(sorted(offers), start, len(prompt)), None
 
 
 def _ranked(
@@ -106,10 +109,10 @@ def _ranked(
     return offers
 
 
-def _claim(offers: list[tuple[int, int, Match]], start: int, stop: int) -> list[Run]:
+def _claim(offers: list[tuple[int, int, Match]], start: int, prompt_length: int) -> list[Run]:
     """Each offer, best first, takes the parts of the prompt that no better one took."""
     runs = []
-    gaps = [(start, stop)]
+    gaps = [(start, prompt_length - TAIL)]
     for _, number, (target, origin, length) in offers:
         left = []
         for gap_start, gap_stop in gaps:
@@ -117,7 +120,10 @@ def _claim(offers: list[tuple[int, int, Match]], start: int, stop: int) -> list[
             if high - low < SHORTEST_RUN:
                 left.append((gap_start, gap_stop))
                 continue
-            runs.append(Run(number, origin + low - target + SEAM, low + SEAM, high - low - SEAM))
+            follows_late_change = low == target and prompt_length - low <= LATE
+            first = low + (LATE_SEAM if follows_late_change else SEAM)
+            if first < high:
+                runs.append(Run(number, origin + first - target, first, high - first))
             left += [(gap_start, low), (high, gap_stop)]
         gaps = [(low, high) for low, high in left if high - low >= SHORTEST_RUN]
     return sorted(runs, key=lambda run: run.target)

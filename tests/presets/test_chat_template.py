@@ -15,7 +15,7 @@ CHAT = [Message(role=role, content=f"text{number}") for number, role in enumerat
 # Gemma 3's rules: one system message folded into the first turn, then strict alternation.
 ALTERNATING = """{{ bos_token }}{% set has = messages[0].role == 'system' %}
 {% for m in messages[1 if has else 0:] %}
-{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('must alternate') }}{% endif %}
+{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('alternate') }}{% endif %}
 <{{ m.role }}>{{ messages[0].content + ' ' if has and loop.first }}{{ m.content | trim }}
 {% endfor %}"""
 

@@ -26,6 +26,10 @@ def perf(server):
     return server.client.get("/api/extra/perf").json()
 
 
+def text_so_far(server, genkey):
+    return server.post("/api/extra/generate/check", genkey=genkey)["results"][0]["text"]
+
+
 def until(condition):
     deadline = time.monotonic() + 120
     while not (result := condition()):
@@ -65,9 +69,7 @@ def test_hanging_up_stops_the_work_at_any_stage(server, api, stream):
         )
 
     with request("Tell me", genkey="writing"):
-        until(
-            lambda: server.post("/api/extra/generate/check", genkey="writing")["results"][0]["text"]
-        )
+        until(lambda: text_so_far(server, "writing"))
         with request(" word" * 8150, max_tokens=1):
             until(lambda: perf(server)["queue"] == 1)
         until(
@@ -92,10 +94,7 @@ def test_one_of_four_streams_is_aborted_while_side_calls_answer(server):
 
     with ThreadPoolExecutor(4) as pool:
         running = {api: pool.submit(stream, api) for api in APIS}
-        for api in APIS:
-            until(
-                lambda: server.post("/api/extra/generate/check", genkey=api)["results"][0]["text"]
-            )  # noqa: B023
+        until(lambda: all(text_so_far(server, api) for api in APIS))
         assert server.post("/tokenize", content="hello")["tokens"]
         assert server.client.get("/health").status_code == 200
         assert server.post("/api/extra/abort", genkey="text") == {"success": "true", "done": "true"}
@@ -104,7 +103,7 @@ def test_one_of_four_streams_is_aborted_while_side_calls_answer(server):
     aborted = texts.pop("text")
     assert set(aborted) == {"y"} and len(aborted) < 7000
     assert texts == {api: letters[api] * 150 for api in texts}
-    assert server.post("/api/extra/generate/check", genkey="text")["results"][0]["text"] == aborted
+    assert text_so_far(server, "text") == aborted
 
 
 def test_an_abort_with_no_genkey_stops_only_the_callers_sole_request(server):

@@ -7,7 +7,7 @@ import pytest
 from tapster.native.cache.checkpoints import checkpoints_for, thin_out
 from tapster.native.cache.matching import anchors_of
 from tapster.native.cache.plan import Source, Tier
-from tapster.native.cache.planner import OTHER_CHAT, SEAM, SMALL_SAVING, TAIL, plan_reuse
+from tapster.native.cache.planner import LATE_SEAM, OTHER_CHAT, SEAM, SMALL_SAVING, TAIL, plan_reuse
 from tests.support.chats import chat, turn, words
 from tests.support.tiny_models import IM_END
 
@@ -72,9 +72,10 @@ CARD, LORE = words("card", 300), words("lore", 70)
         (CARD + LORE + chat("a", 11), 170, 1),
         (CARD + chat("a", 9, first=2), 100, 1),
         (words("other card", 280) + chat("a", 11), 380, 1),
-        (CARD + chat("a", 5, first=5) + chat("a", 5) + turn("new"), 100, 2),
+        (CARD + chat("a", 2, first=8) + chat("a", 8) + turn("new"), 100, 2),
+        (CARD + chat("a", 7) + LORE + chat("a", 4, first=7), 170, LATE_SEAM / SEAM),
     ],
-    ids=["insertion", "deletion", "another card", "move"],
+    ids=["insertion", "deletion", "another card", "move", "late change"],
 )
 def test_only_new_text_and_seams_are_evaluated(prompt, new_tokens, seams):
     made = plan(prompt, source(CARD + chat("a", 10)))

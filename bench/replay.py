@@ -1,0 +1,32 @@
+"""Plays a trace to a server that speaks llama.cpp's API, with no idle time between turns."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from bench.traces import CONTEXT, Turn
+from tests.support.server import ServerProcess
+
+
+@dataclass(frozen=True)
+class FirstToken:
+    seconds: float
+    timings: dict[str, Any]
+
+
+def first_token(server: ServerProcess, prompt: str | list[int], **fields: Any) -> FirstToken:
+    started = time.perf_counter()
+    answer = server.post("/completion", prompt=prompt, n_predict=1, **fields)
+    return FirstToken(time.perf_counter() - started, answer["timings"])
+
+
+def tokens_of(server: ServerProcess, text: str) -> list[int]:
+    return server.post("/tokenize", content=text)["tokens"][: CONTEXT - 2]
+
+
+def play(server: ServerProcess, turn: Turn) -> FirstToken:
+    with_reply = tokens_of(server, turn.prompt + turn.reply)
+    measured = first_token(server, turn.prompt)
+    # A live reply would not match the next prompt, so the recorded one is put in its place.
+    first_token(server, with_reply)
+    return measured
