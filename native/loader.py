@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -53,8 +54,9 @@ def load(
 ) -> Loaded:
     """Call it on the thread that will step the scheduler. `cleanup` frees everything."""
     outline = Model(path, weights=False)
-    cleanup.callback(outline.close)
     vocabulary = Vocabulary(outline)
+    # Other threads may still be counting tokens when the engine closes.
+    weakref.finalize(vocabulary, outline.close).atexit = False
     context_size = _context_size(outline, settings)
     threads = settings.threads or hardware.default_threads()
     settings = settings.model_copy(update={"ctx_size": context_size, "threads": threads})

@@ -9,6 +9,7 @@ from tapster.native.arrays import Tokens, shared_prefix_length
 from tapster.native.errors import PromptTooLong, RequestError
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Piece, Request
+from tapster.native.warn_once import warn_once
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def fit_prompt(request: Request, vocabulary: Vocabulary, context: int) -> Prompt
         prompt = _cut_oldest(prompt.tokens, request, vocabulary, context)
     if len(prompt.tokens) >= context:
         raise PromptTooLong(len(prompt.tokens), context)
+    if len(prompt.tokens) > (request.context_limit or context):
+        warn_once("A prompt is longer than its request's context size, and is evaluated whole.")
     return prompt
 
 

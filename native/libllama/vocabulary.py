@@ -1,11 +1,24 @@
 """Text to tokens and back. Safe on any thread."""
 
 import ctypes
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from tapster.native.errors import RequestError
 from tapster.native.libllama.library import api
 from tapster.native.libllama.model import Model
+
+_WORD_END = re.compile(r"[^\W\d_][\W\d_]|\d\D")
+_LONGEST_WORD = 512
+
+
+def _without_endless_words(text: str) -> Iterator[str]:
+    """Some BPE vocabularies split words with std::regex, whose stack overflows on a long one."""
+    start = 0
+    for at in range(0, len(text) - _LONGEST_WORD, _LONGEST_WORD):
+        if not _WORD_END.search(text, at, at + _LONGEST_WORD):
+            yield text[start : (start := at + _LONGEST_WORD // 2)]
+    yield text[start:]
 
 
 class Vocabulary:
@@ -15,6 +28,7 @@ class Vocabulary:
         self.bos: int | None = self._known(api.llama_vocab_bos(self.handle))
         self.eos: int | None = self._known(api.llama_vocab_eos(self.handle))
         self.adds_bos = self.bos is not None and bool(api.llama_vocab_get_add_bos(self.handle))
+        self._is_bpe = api.llama_vocab_type(self.handle) == api.LLAMA_VOCAB_TYPE_BPE
         every = range(self.size)
         self.controls = frozenset(t for t in every if api.llama_vocab_is_control(self.handle, t))
         self.endings = frozenset(t for t in every if api.llama_vocab_is_eog(self.handle, t))
@@ -34,6 +48,10 @@ class Vocabulary:
                 raise RequestError(f"token {token} is outside 0 to {self.size - 1}", field)
 
     def tokenize(self, text: str, *, parse_special: bool = True) -> list[int]:
+        parts = _without_endless_words(text) if self._is_bpe else [text]
+        return [token for part in parts for token in self._tokenize(part, parse_special)]
+
+    def _tokenize(self, text: str, parse_special: bool) -> list[int]:
         raw = text.encode(errors="replace")
         size = len(raw) + 8
         while True:

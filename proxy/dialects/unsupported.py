@@ -1,13 +1,10 @@
 """Fields that would change the output and that Tapster does not implement."""
 
-import logging
-from functools import cache
 from typing import Any
 
 from tapster.native.errors import RequestError
+from tapster.native.warn_once import warn_once
 from tapster.proxy.body import Json
-
-log = logging.getLogger(__name__)
 
 _EMPTY: tuple[Any, ...] = (0, "", [], {})
 _ONE = (*_EMPTY, 1)
@@ -60,8 +57,3 @@ def check_unsupported(body: Json) -> None:
     for name, neutral in WARNED.items():
         if name in body and body[name] not in neutral:
             warn_once(f"Requests set {name}, which Tapster does not support. It has no effect.")
-
-
-@cache
-def warn_once(message: str) -> None:
-    log.warning("%s", message)

@@ -35,7 +35,7 @@ def test_openai_chat_streamed_and_not(client):
     with client.chat.completions.stream(
         **settings, stream_options={"include_usage": True}
     ) as stream:
-        streamed = stream.get_final_completion()
+        streamed = stream.until_done().current_completion_snapshot
 
     choice = whole.choices[0]
     assert "Paris" in choice.message.content
@@ -54,6 +54,7 @@ def test_openai_continues_a_last_assistant_message(client):
     assert answer.choices[0].message.content == " Paris"
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_openai_text_models_and_errors(client):
     settings = {"model": "x", "prompt": "1, 2, 3, 4,", "temperature": 0, "stop": "7"}
 
