@@ -20,6 +20,9 @@ class ModelInfo:
 
 
 class Generation(Protocol):
+    async def prompt_text(self) -> str:
+        """The prompt as the model sees it, after any cut."""
+
     async def next_event(self) -> Event:
         """Raises `TapsterError` if the reply failed. Losing the wait loses no event."""
 

@@ -115,7 +115,7 @@ class Engine:
             with suppress(RuntimeError):
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        return LocalGeneration(await asyncio.to_thread(self.submit, request, emit), events)
+        return LocalGeneration(self, await asyncio.to_thread(self.submit, request, emit), events)
 
     async def tokenize(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:
         return await asyncio.to_thread(
@@ -131,9 +131,15 @@ class Engine:
 
 
 class LocalGeneration:
-    def __init__(self, job: Job, events: asyncio.Queue[Event | TapsterError]) -> None:
+    def __init__(
+        self, engine: Engine, job: Job, events: asyncio.Queue[Event | TapsterError]
+    ) -> None:
+        self._engine = engine
         self._job = job
         self._events = events
+
+    async def prompt_text(self) -> str:
+        return await self._engine.detokenize(self._job.prompt.tokens.tolist())
 
     async def next_event(self) -> Event:
         event = await self._events.get()

@@ -26,6 +26,7 @@ class Token:
 class Text:
     text: str
     tokens: tuple[Token, ...]
+    is_reasoning: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.prompt import fit_prompt
 from tapster.native.request import Request
 from tapster.native.sampling.logprobs import with_logprobs
+from tapster.native.sampling.phrase_guard import PhraseGuard
 from tapster.native.sampling.sampler import Sampler
 from tapster.native.text import TextStream
 
@@ -29,8 +30,10 @@ class Job:
         self.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
         self.lease: Lease | None = None
         self.cancelled = False
-        self.reply_tokens = 0
+        self._reply: list[int] = []
         self._vocabulary = vocabulary
+        banned = request.sampling.banned_phrases
+        self._guard = PhraseGuard(banned, self._visible_piece) if banned else None
         self._text = TextStream(request.stop, keep_stop=request.keep_stop)
         # Tokens wait with their text, or their probabilities would give a stop string away.
         self._unsent: deque[tuple[int, Token]] = deque()
@@ -38,6 +41,14 @@ class Job:
         self._admitted: float | None = None
         self._prompt_done: float | None = None
         self._cache_seconds = 0.0
+
+    @property
+    def reply_tokens(self) -> int:
+        return len(self._reply)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._prompt_done is not None
 
     def begin(self, open_lease: Callable[[], Lease]) -> None:
         self._admitted = time.perf_counter()
@@ -57,29 +68,51 @@ class Job:
             self._prompt_done = time.perf_counter()
         if not self.max_tokens:
             return "length"
-        token = self.sampler.pick(logits)
-        self.reply_tokens += 1
-        if finish := self._write(token, logits):
-            return finish
+        token = self.sampler.pick(logits, self._guard.allows if self._guard else None)
+        self._reply.append(token)
+        if token in self._vocabulary.endings and self.request.stop_at_eos:
+            self._write_held()
+            if self._text.stop:
+                return "stop"
+            self._send(self._text.feed(self._vocabulary.piece(token), visible=False))
+            return "eos"
+        chosen = self._described(token, logits)
+        if self._guard is None:
+            self._write([chosen])
+        elif taken_back := self._guard.push(chosen):
+            del self._reply[-taken_back:]
+            self.sampler.restart(self._reply)
+            self.lease.goal_length -= taken_back - 1
+            return None
+        else:
+            self._write(self._guard.release(everything=self.reply_tokens == self.max_tokens))
+        if self._text.stop:
+            return "stop"
         if self.reply_tokens == self.max_tokens:
             return "length"
         self.lease.append(token)
         return None
 
-    def _write(self, token: int, logits: Logits) -> Finish | None:
-        request, vocabulary = self.request, self._vocabulary
-        piece = vocabulary.piece(token)
-        if token in vocabulary.endings and request.stop_at_eos:
-            self._send(self._text.feed(piece, visible=False))
-            return "eos"
-        if request.logprobs is None:
-            chosen = Token(token, piece)
-        else:
-            chosen = with_logprobs(token, logits, request.logprobs, vocabulary)
-        self._unsent.append((self._text.fed, chosen))
-        visible = request.show_special or token not in vocabulary.controls
-        self._send(self._text.feed(piece, visible=visible))
-        return "stop" if self._text.stop else None
+    def _described(self, token: int, logits: Logits) -> Token:
+        if self.request.logprobs is None:
+            return Token(token, self._vocabulary.piece(token))
+        return with_logprobs(token, logits, self.request.logprobs, self._vocabulary)
+
+    def _is_visible(self, token: int) -> bool:
+        return self.request.show_special or token not in self._vocabulary.controls
+
+    def _visible_piece(self, token: int) -> bytes:
+        return self._vocabulary.piece(token) if self._is_visible(token) else b""
+
+    def _write(self, tokens: list[Token]) -> None:
+        for token in tokens:
+            if not self._text.stop:
+                self._unsent.append((self._text.fed, token))
+                self._send(self._text.feed(token.piece, visible=self._is_visible(token.id)))
+
+    def _write_held(self) -> None:
+        if self._guard:
+            self._write(self._guard.release(everything=True))
 
     def _send(self, text: str, *, last: bool = False) -> None:
         tokens = []
@@ -89,6 +122,7 @@ class Job:
             self.emit(Text(text, tuple(tokens)))
 
     def finish(self, finish: Finish) -> None:
+        self._write_held()
         self._send(self._text.flush(), last=not self._text.stop)
         stop_string = (self._text.stop or "") if finish == "stop" else ""
         self.emit(

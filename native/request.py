@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 CacheMode = Literal["auto", "splice", "exact", "off"]
 Role = Literal["system", "user", "assistant"]
 Stage = Literal[
-    "penalties", "dry", "top_n_sigma", "top_k", "typical", "top_p", "min_p", "xtc", "temperature"
-]
+    "penalties", "dry", "top_n_sigma", "top_k", "top_a", "tail_free", "typical", "top_p", "min_p",
+    "xtc", "temperature",
+]  # fmt: skip
 DEFAULT_ORDER: tuple[Stage, ...] = get_args(Stage)
 
 # Both bounds keep a value inside the C type that receives it.
@@ -36,6 +37,10 @@ class Sampling(Frozen):
     min_p: Share = 0
     typical: Share = 1
     top_n_sigma: Amount = 0
+    top_a: Amount = 0
+    tail_free: Share = 1
+    smoothing_factor: Amount = 0
+    smoothing_curve: Annotated[float, Field(ge=1, le=100)] = 1
     min_keep: Count = 0
     xtc_probability: Share = 0
     xtc_threshold: Share = 0.1
@@ -44,6 +49,7 @@ class Sampling(Frozen):
     frequency_penalty: Offset = 0
     # For both ranges None is the whole context and 0 is off.
     penalty_range: Count | None = None
+    penalty_slope: Amount = 1
     penalize_newline: bool = True
     dry_multiplier: Amount = 0
     dry_base: Amount = 1.75
@@ -59,6 +65,7 @@ class Sampling(Frozen):
     seed: Annotated[int, Field(ge=0, lt=2**32 - 1)] | None = None
     # A bias of None bans the token.
     logit_bias: tuple[tuple[Piece, Offset | None], ...] = ()
+    banned_phrases: Annotated[tuple[Phrase, ...], Field(max_length=16384)] = ()
     ban_eos: bool = False
     min_tokens: Count = 0
 
@@ -66,9 +73,13 @@ class Sampling(Frozen):
 class Message(Frozen):
     role: Role
     content: str
+    name: str = ""
 
 
 class Request(Frozen):
+    model: str = ""
+    # The settings that the caller sent, as against its API's defaults.
+    given: frozenset[str] = frozenset()
     prompt: tuple[Piece, ...] = ()
     messages: tuple[Message, ...] = ()
     template_variables: dict[str, Any] = Field(default_factory=dict)
@@ -84,6 +95,9 @@ class Request(Frozen):
     keep_stop: bool = False
     stop_at_eos: bool = True
     show_special: bool = False
+    # For chats. False asks the model not to reason, and drops what it reasons anyway.
+    reasoning: bool = True
+    reasoning_apart: bool = True
     # How many alternatives to list beside each token; None lists no probabilities at all.
     logprobs: Annotated[int, Field(ge=0, le=1000)] | None = None
     cache_mode: CacheMode | None = None

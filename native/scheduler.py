@@ -74,7 +74,7 @@ class Scheduler:
 
     def _park_overflow(self) -> None:
         while self._free_cells() < 0:
-            job = next(job for job in reversed(self.running) if job.reply_tokens)
+            job = next(job for job in reversed(self.running) if job.is_writing)
             self.cache.park(self.running[job])
             del self.running[job]
             self.waiting.appendleft(job)
@@ -125,12 +125,14 @@ class Scheduler:
 
     def _fill_batch(self) -> dict[Job, Slice]:
         batch = {
-            job: lease.next_slice(1) for job, lease in self.running.items() if job.reply_tokens
+            job: lease.next_slice(1)
+            for job, lease in self.running.items()
+            if job.is_writing and lease.tokens_to_evaluate == 1
         }
         room = self._context.batch_size - len(batch)
         if batch:
             room = min(room, self._shared_pace.tokens)
-        reading = [(job, lease) for job, lease in self.running.items() if not job.reply_tokens]
+        reading = [(job, lease) for job, lease in self.running.items() if job not in batch]
         # The prompt with the least left goes first, so a swipe never waits for a cold chat.
         for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
             if room:
@@ -147,7 +149,7 @@ class Scheduler:
 
     def _record(self, job: Job, part: Slice, logits: Logits | None) -> None:
         self.cache.advance(self.running[job], len(part.tokens))
-        if not job.reply_tokens:
+        if not job.is_writing:
             job.report_progress()
         if logits is None:
             return
@@ -158,3 +160,5 @@ class Scheduler:
             outcome = error
         if outcome:
             self._retire(job, outcome)
+        elif (lease := self.running[job]).length >= lease.goal_length:
+            self.cache.rewind(lease)

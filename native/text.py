@@ -1,14 +1,15 @@
 """Turns token pieces into text that is safe to send: whole characters and no part of a stop."""
 
 import codecs
-from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import compress
+
+from tapster.native.phrases import Phrases
 
 
 class TextStream:
     def __init__(self, stops: Iterable[str], *, keep_stop: bool = False) -> None:
-        self._stops = sorted(set(stops))
+        self._stops = Phrases(stops)
         self._keep_stop = keep_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -24,29 +25,16 @@ class TextStream:
         self._held += text
         self._visible += [visible] * len(text)
         self.fed += len(text)
-        if found := self._first_stop():
+        if found := self._stops.first_in(self._held):
             end, start = found
             self.stop = self._held[start:end]
             return self._release(end if self._keep_stop else start)
         # Sent text cannot be recalled, and "\nUs" may yet become "\nUser:".
-        return self._release(self._possible_stop_start())
+        return self._release(self._stops.possible_start(self._held))
 
     def flush(self) -> str:
         """What was held back in vain. Half a character is dropped."""
         return "" if self.stop else self._release(len(self._held))
-
-    def _first_stop(self) -> tuple[int, int] | None:
-        # The stop that ends first wins, so the result does not depend on where tokens split.
-        starts = ((self._held.find(stop), len(stop)) for stop in self._stops)
-        return min(((at + size, at) for at, size in starts if at >= 0), default=None)
-
-    def _possible_stop_start(self) -> int:
-        for start in range(len(self._held)):
-            ending = self._held[start:]
-            index = bisect_left(self._stops, ending)
-            if index < len(self._stops) and self._stops[index].startswith(ending):
-                return start
-        return len(self._held)
 
     def _release(self, count: int) -> str:
         text = "".join(compress(self._held[:count], self._visible))

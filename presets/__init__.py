@@ -1,1 +1,1 @@
-"""Turns messages into the prompt that a model expects."""
+"""Characters, prompt formats and reply rules: what happens around the engine."""

@@ -44,10 +44,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], variables: dict[str, Any]) -> str:
         """Ends where the assistant writes next, which is inside a last assistant message."""
         *earlier, last = messages
-        safe = [
-            *map(self._as_text, earlier),
-            last if last.role == "assistant" else self._as_text(last),
-        ]
+        safe = [*map(self._as_turn, earlier), self._as_turn(last, is_open=last.role == "assistant")]
         *preferred, strictest = self._arrangements
         for arrange in preferred:
             try:
@@ -56,10 +53,15 @@ class ChatTemplate:
                 log.debug("Trying a stricter order of roles: %s", error)
         return self._render(strictest(safe), variables)
 
-    def _as_text(self, message: Message) -> Message:
-        # A control token's spelling inside a message must not end the turn or start another.
-        content = self._controls.sub(rf"\1{_ZERO_WIDTH_SPACE}", message.content)
-        return Message(role=message.role, content=content)
+    def as_text(self, text: str) -> str:
+        """A control token's spelling inside a message must not end the turn or start another."""
+        return self._controls.sub(rf"\1{_ZERO_WIDTH_SPACE}", text)
+
+    def _as_turn(self, message: Message, *, is_open: bool = False) -> Message:
+        # Chat templates have no place for a speaker's name.
+        label = f"{message.name}: " if message.name else ""
+        content = label + message.content.removeprefix(label)
+        return Message(role=message.role, content=content if is_open else self.as_text(content))
 
     @cached_property
     def _arrangements(self) -> tuple[Arrangement, ...]:
@@ -94,7 +96,7 @@ class ChatTemplate:
         self, messages: list[Message], variables: dict[str, Any], *, add_generation_prompt: bool
     ) -> str:
         fixed = {
-            "messages": [message.model_dump() for message in messages],
+            "messages": [message.model_dump(exclude={"name"}) for message in messages],
             "add_generation_prompt": add_generation_prompt,
             "bos_token": self.bos,
             "eos_token": self._eos,

@@ -15,6 +15,7 @@ from tapster.proxy.dialects.calls import Calls
 from tapster.proxy.dialects.kobold import KoboldApi
 from tapster.proxy.dialects.llamacpp import LlamaCppApi
 from tapster.proxy.dialects.openai import OpenAiApi
+from tapster.proxy.inspection import last_prompt_route
 from tapster.proxy.paths import CanonicalPaths
 from tapster.proxy.problems import Problem
 from tapster.proxy.service import Service
@@ -43,6 +44,7 @@ def build_app(service: Service, config: Config) -> Starlette:
     apis = (kobold, LlamaCppApi(calls), openai)
     routes = [route for api in apis for route in api.routes]
     routes += [_lacking(feature, path) for feature, paths in _LACKING.items() for path in paths]
+    routes.append(last_prompt_route(service))
     dialects = {route.path: api.dialect for api in apis for route in api.routes}
 
     def refuse(path: str, error: Exception) -> Response:

@@ -1,14 +1,12 @@
 """Reads a request's JSON body."""
 
 import json
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from tapster.native.errors import RequestError
-
-Json = dict[str, Any]
+from tapster.presets.fields.forms import Json
 
 MOST_BYTES = 16 * 2**20
 

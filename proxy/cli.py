@@ -1,6 +1,7 @@
 """The `tapster` command."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from tapster.native.cache.disk import clear_folder
 from tapster.native.errors import StartupError
+from tapster.proxy import commands
 from tapster.proxy.config import Config, load_config
 from tapster.proxy.server import serve
 
@@ -16,7 +18,7 @@ _SERVER_FLAGS = (
     ("--host", "ADDRESS", "where to listen (127.0.0.1); any but loopback needs a key"),
     ("--port", "N", "the port (5001)"),
     ("--api-key", "KEY", "require this key on every route but /health"),
-    ("--data-dir", "FOLDER", "where converted models and the disk cache are kept"),
+    ("--data-dir", "FOLDER", "where characters, converted models and the disk cache are kept"),
 )
 # The other spellings are llama-server's.
 _MODEL_FLAGS = (
@@ -52,7 +54,8 @@ _CACHE_FLAGS = (
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "tapster",
-        usage="tapster [--model MODEL] [--config FILE] [options]",
+        usage="tapster [--model MODEL] [--config FILE] [options]\n"
+        "       tapster import|list|export|last-prompt [--help]",
         description="A local LLM server that evaluates only what changed in a chat.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
@@ -78,6 +81,44 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+_COMMANDS = {
+    "import": (commands.import_files, "Store cards, lorebooks and other programs' presets."),
+    "list": (commands.list_files, "Show what is stored, and what is wrong with any of it."),
+    "export": (commands.export_card, "Write a stored card as JSON, or as a PNG card."),
+    "last-prompt": (commands.show_last_prompt, "Print a running server's last prompt."),
+}
+
+
+def _command_parser(name: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"tapster {name}", description=_COMMANDS[name][1], allow_abbrev=False
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE")
+    for flag in ("--port", "--api-key") if name == "last-prompt" else ("--data-dir",):
+        parser.add_argument(flag, default=argparse.SUPPRESS)
+    if name == "import":
+        parser.add_argument("files", type=Path, nargs="+", metavar="FILE")
+        parser.add_argument("--name", default="", help="store it under this name")
+        parser.add_argument(
+            "--force", action="store_true", help="replace a stored file that differs"
+        )
+    elif name == "export":
+        parser.add_argument("card", metavar="CARD")
+        parser.add_argument("file", type=Path, metavar="FILE")
+    return parser
+
+
+def _run_command(name: str, arguments: Sequence[str]) -> int:
+    options = _command_parser(name).parse_args(arguments)
+    flags = {key: value for key, value in vars(options).items() if key in Config.model_fields}
+    # The commands print what is wrong themselves.
+    logging.getLogger("tapster").addHandler(logging.NullHandler())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name in another alphabet must not fail an import that has worked.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return _COMMANDS[name][0](load_config(options.config, flags), options)
+
+
 def _start_logging(*, verbose: bool) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("tapster").setLevel(logging.DEBUG if verbose else logging.INFO)
@@ -91,13 +132,22 @@ def _clear_cache(config: Config) -> None:
     print(f"Freed {freed / 2**20:.1f} MiB in {config.cache_folder}.")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _run_server(arguments: Sequence[str]) -> int:
     flags = vars(_parser().parse_args(arguments))
     _start_logging(verbose=flags.pop("verbose", False))
     action = _clear_cache if flags.pop("clear_cache", False) else serve
+    action(load_config(flags.pop("config", None), flags))
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if arguments is None else arguments
     try:
-        action(load_config(flags.pop("config", None), flags))
+        return (
+            _run_command(words[0], words[1:])
+            if words and words[0] in _COMMANDS
+            else _run_server(words)
+        )
     except StartupError as error:
         print(f"tapster: {error}", file=sys.stderr)
         return 1
-    return 0

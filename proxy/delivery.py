@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from tapster.native.errors import TapsterError
 from tapster.native.events import Done, Event, Text
-from tapster.proxy.body import Json
+from tapster.presets.fields.forms import Json
 from tapster.proxy.dialects.dialect import Dialect
 from tapster.proxy.problems import Problem
 from tapster.proxy.service import Reply
@@ -25,7 +25,7 @@ _STREAM_HEADERS = [
 class Encoder(Protocol):
     def chunks(self, event: Event) -> list[Json]: ...
 
-    def whole(self, reply: Text, done: Done) -> Json: ...
+    def whole(self, parts: list[Text], done: Done) -> Json: ...
 
 
 class Delivery(Response):
@@ -51,8 +51,7 @@ class Delivery(Response):
     async def _whole(self) -> Json:
         while not isinstance(event := await self._reply.next_event(), Done):
             pass
-        tokens = tuple(token for part in self._reply.texts for token in part.tokens)
-        return self._encoder.whole(Text(self._reply.text, tokens), event)
+        return self._encoder.whole(self._reply.texts, event)
 
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

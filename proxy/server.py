@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from tapster.native.errors import StartupError
+from tapster.presets.files.library import Library
 from tapster.proxy.app import build_app
 from tapster.proxy.config import Config
 from tapster.proxy.model_files.locate import locate_model
@@ -36,7 +37,7 @@ Tapster is serving {name} with a context of {context} tokens. In SillyTavern, ch
 class _Server(uvicorn.Server):
     def __init__(self, config: Config, url: str) -> None:
         self._settings, self._url = config, url
-        self._service = Service()
+        self._service = Service(Library(config.data_dir))
         self._engine: Engine | None = None
         self.failure: Exception | None = None
         self.loader = threading.Thread(target=self._load_or_stop, daemon=True)

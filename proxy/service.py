@@ -2,81 +2,100 @@
 
 import logging
 import time
+from collections import deque
 from dataclasses import replace
 
 from tapster.native.backend import Backend, Generation
 from tapster.native.errors import Unavailable
-from tapster.native.events import Done, Event, Text
+from tapster.native.events import Done, Event, Progress, Text
 from tapster.native.request import Request
 from tapster.presets.chat_template import ChatTemplate
-from tapster.presets.prompting import with_prompt
+from tapster.presets.files.library import Library
+from tapster.presets.prompting import Prepared, Prompter
 from tapster.presets.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self) -> None:
-        self._loaded: tuple[Backend, ChatTemplate] | None = None
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self._prompter: Prompter | None = None
         self._reason = "The model is still loading. Try again in a moment."
         self._sandbox = Sandbox()
         self.started = time.monotonic()
         self.active: set[Reply] = set()
         self.finished = 0
         self.last: Done | None = None
+        self.last_generation: Generation | None = None
 
     def attach(self, backend: Backend) -> None:
-        self._loaded = backend, ChatTemplate(backend.info, self._sandbox)
+        self._prompter = Prompter(self.library, ChatTemplate(backend.info, self._sandbox), backend)
 
     def detach(self, reason: str) -> None:
-        self._loaded, self._reason = None, reason
+        self._prompter, self._reason = None, reason
         self._sandbox.close()
 
-    def require_ready(self) -> tuple[Backend, ChatTemplate]:
-        if self._loaded is None:
+    def require_ready(self) -> Prompter:
+        if self._prompter is None:
             raise Unavailable(self._reason)
-        return self._loaded
+        return self._prompter
 
     @property
     def backend(self) -> Backend:
-        return self.require_ready()[0]
+        return self.require_ready().backend
 
     @property
     def template(self) -> ChatTemplate:
-        return self.require_ready()[1]
+        return self.require_ready().template
 
     async def start(self, request: Request) -> "Reply":
         """The caller must read the reply to its end, also after cancelling it."""
-        backend, template = self.require_ready()
-        request, cut_tokens = await with_prompt(request, template, backend)
-        return Reply(self, await backend.start(request), cut_tokens)
+        prepared = await self.require_ready().prepare(request)
+        self.last_generation = generation = await self.backend.start(prepared.request)
+        return Reply(self, generation, prepared)
 
 
 class Reply:
-    def __init__(self, service: Service, generation: Generation, cut_tokens: int) -> None:
+    def __init__(self, service: Service, generation: Generation, prepared: Prepared) -> None:
         self._service = service
         self._generation = generation
-        self._cut_tokens = cut_tokens
+        self._prepared = prepared
+        self._opening = [Text(prepared.opening, ())]
+        self._ready: deque[Event] = deque()
+        # With the preset's values in force.
+        self.request = prepared.request
         self.is_queued = True
         self.texts: list[Text] = []
         service.active.add(self)
 
     @property
     def text(self) -> str:
-        return "".join(part.text for part in self.texts)
+        return "".join(part.text for part in self.texts if not part.is_reasoning)
 
     async def next_event(self) -> Event:
-        event = await self._generation.next_event()
+        while not self._ready:
+            self._take(await self._generation.next_event())
+        return self._ready.popleft()
+
+    def _take(self, event: Event) -> None:
         self.is_queued = False
-        if isinstance(event, Text):
-            self.texts.append(event)
-        elif isinstance(event, Done):
-            event = replace(event, cut_tokens=event.cut_tokens + self._cut_tokens)
-            self._service.finished += 1
-            self._service.last = event
-            self.close()
-            log.info("%s", _log_line(event))
-        return event
+        if isinstance(event, Progress):
+            self._ready.append(event)
+            return
+        parts = [*self._opening, event] if isinstance(event, Text) else self._opening
+        parts, self._opening = self._prepared.rules.run(parts, last=isinstance(event, Done)), []
+        self.texts += parts
+        self._ready += parts
+        if isinstance(event, Done):
+            self._finish(replace(event, cut_tokens=event.cut_tokens + self._prepared.cut_tokens))
+
+    def _finish(self, done: Done) -> None:
+        self._ready.append(done)
+        self._service.finished += 1
+        self._service.last = done
+        self.close()
+        log.info("%s Preset: %s.", _log_line(done), self._prepared.preset or "none")
 
     def cancel(self) -> None:
         self._generation.cancel()

@@ -150,24 +150,32 @@ class Cache:
 
     def advance(self, lease: Lease, evaluated: int) -> None:
         """Records tokens once their decode has succeeded."""
-        if lease.in_prompt:
+        if not lease.prompt_is_read:
             lease.evaluated_tokens += evaluated
         if lease.entry.exact == lease.length:
             lease.entry.exact += evaluated
         lease.grow_to(lease.length + evaluated)
+        lease.prompt_is_read |= lease.length == lease.prompt_length
         before = lease.length
         self.pool.advance(lease)
         lease.moved_tokens += lease.length - before
 
+    def rewind(self, lease: Lease) -> None:
+        """After tokens were taken back. The last that stays runs again, for its logits."""
+        lease.grow_to(self.pool.cut(lease, lease.goal_length - 1))
+        lease.entry.exact = min(lease.entry.exact, lease.length)
+
     def park(self, lease: Lease) -> None:
-        self._save(lease.entry)
+        if lease.length:
+            self._save(lease.entry)
         self.pool.evict(lease.entry)
 
     def resume(self, lease: Lease, room: int) -> None:
         parked = replace(lease.entry)
         lease.entry.extents = []
         lease.grow_to(0)
-        self._load(lease, [(Run(0, 0, 0, len(parked.tokens)), parked)], room)
+        runs = [(Run(0, 0, 0, len(parked.tokens)), parked)] if len(parked.tokens) else []
+        self._load(lease, runs, room)
 
     def close(self, lease: Lease, *, keep: bool) -> None:
         """Ends a lease. What it evaluated stays cached, however it ended."""

@@ -26,6 +26,7 @@ class Lease:
         self._goal[: len(prompt)] = prompt
         self.goal_length = self.prompt_length = len(prompt)
         self.entry = Entry(owner, self._goal[:0])
+        self.prompt_is_read = False
         self.staging: int | None = None
         self.staged: deque[StagedRun] = deque()
         self.checkpoints_due: list[int] = []
@@ -35,10 +36,6 @@ class Lease:
     @property
     def length(self) -> int:
         return len(self.entry.tokens)
-
-    @property
-    def in_prompt(self) -> bool:
-        return self.length < self.prompt_length
 
     @property
     def tokens_to_evaluate(self) -> int:

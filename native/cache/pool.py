@@ -47,5 +47,9 @@ class Pool(ABC):
         """Bring runs to the lease: from the cells of `taken`, which loses them, or from extents."""
 
     @abstractmethod
+    def cut(self, lease: Lease, length: int) -> int:
+        """Drop the lease's cells from `length` on, or from earlier. Returns how many stay."""
+
+    @abstractmethod
     def advance(self, lease: Lease) -> None:
         """Do what is due now that the lease has grown."""

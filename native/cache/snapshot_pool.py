@@ -32,13 +32,19 @@ class SnapshotPool(Pool):
                 source.sequence = None
             else:
                 self.context.restore(lease.sequence, source.extents[0].block.load().data)
+            lease.entry.checkpoints, lease.entry.extents = dict(source.checkpoints), []
             if run.length < len(source.tokens):
-                state = source.checkpoints[run.length].load().data
-                self.context.restore(lease.sequence, state, partial=True)
-                self.context.remove(lease.sequence, run.length)
-            earlier = {at: state for at, state in source.checkpoints.items() if at <= run.length}
-            lease.entry.checkpoints, lease.entry.extents = earlier, []
+                self.cut(lease, run.length)
             lease.grow_to(run.length)
+
+    def cut(self, lease: Lease, length: int) -> int:
+        earlier = {at: state for at, state in lease.entry.checkpoints.items() if at <= length}
+        kept = max(earlier, default=0)
+        if earlier:
+            self.context.restore(lease.sequence, earlier[kept].load().data, partial=True)
+        self.context.remove(lease.sequence, kept)
+        lease.entry.checkpoints = earlier
+        return kept
 
     def advance(self, lease: Lease) -> None:
         checkpoints = lease.entry.checkpoints

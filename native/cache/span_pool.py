@@ -87,6 +87,11 @@ class SpanPool(Pool):
         self.context.shift(self._scratch, extent.start - extent.origin)
         self.context.hand_over(self._scratch, staging)
 
+    def cut(self, lease: Lease, length: int) -> int:
+        self.context.remove(lease.sequence, length)
+        lease.entry.extents = clip(lease.entry.extents, 0, length)
+        return length
+
     def advance(self, lease: Lease) -> None:
         if lease.staging is None:
             return

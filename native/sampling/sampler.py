@@ -1,6 +1,8 @@
 """One reply's sampler: bias and bans first, then the stages."""
 
 import secrets
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -18,7 +20,9 @@ class Sampler:
         self, settings: Sampling, vocabulary: Vocabulary, prompt: Tokens, context: int
     ) -> None:
         self.seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
-        self._stages = build_stages(settings, vocabulary, prompt, context, self.seed)
+        self._build = partial(build_stages, settings, vocabulary, context=context)
+        self._prompt, self._min_tokens, self._restarts = prompt, settings.min_tokens, 0
+        self._stages = self._build(prompt, seed=self.seed)
         self._candidates = Candidates(vocabulary.size)
         self._endings = np.array(sorted(vocabulary.endings), np.intp)
         self._tokens_until_end = settings.min_tokens
@@ -29,12 +33,32 @@ class Sampler:
         if not allowed.any():
             raise RequestError("every token is banned", "logit_bias")
 
-    def pick(self, logits: Logits) -> int:
+    def restart(self, reply: Sequence[int]) -> None:
+        """Forgets every pick but these. llama.cpp's samplers cannot undo one."""
+        self._restarts += 1
+        history = np.concatenate([self._prompt, np.array(reply, np.int32)])
+        self._stages = self._build(history, seed=(self.seed + self._restarts) % (2**32 - 1))
+        self._tokens_until_end = max(0, self._min_tokens - len(reply))
+
+    def pick(self, logits: Logits, allows: Callable[[int], bool] | None = None) -> int:
         row = logits + self._bias
         if self._tokens_until_end:
             self._tokens_until_end -= 1
             row[self._endings] = -np.inf
-        if not np.isfinite(row.max()):
+        token = self._draw(row)
+        # A ban comes ahead of every cut, so the next best tokens move up and no dead end forms.
+        while allows and not allows(token):
+            row[token] = -np.inf
+            token = self._draw(row)
+        for stage in self._stages:
+            stage.accept(token)
+        return token
+
+    def _draw(self, row: Logits) -> int:
+        best = row.max()
+        if best == -np.inf:
+            raise EngineError("The request's bans leave no token to write.")
+        if not np.isfinite(best):
             raise EngineError(
                 "The model's output is not a number. The file may be damaged, or the KV cache "
                 "type too coarse for it."
@@ -42,25 +66,38 @@ class Sampler:
         stages = self._stages
         if isinstance(stages[0], Penalties):
             # Ids still equal indexes here, which saves a pass over the vocabulary.
-            stages[0].apply_to_row(row)
+            stages[0].apply_to_row(row := row.copy())
             stages = stages[1:]
         self._candidates.fill(row)
         for stage in stages:
             stage.apply(self._candidates)
-        token = self._candidates.selected
-        for stage in self._stages:
-            stage.accept(token)
-        return token
+        return self._candidates.selected
 
 
 def _bias_row(settings: Sampling, vocabulary: Vocabulary) -> Logits:
     row = np.zeros(vocabulary.size, np.float32)
     for piece, bias in settings.logit_bias:
-        is_text = isinstance(piece, str)
-        tokens = vocabulary.tokenize(str(piece), parse_special=False) if is_text else [int(piece)]
+        tokens = _spelling(piece, vocabulary) if isinstance(piece, str) else [piece]
         vocabulary.check(tokens, "logit_bias")
         row[tokens] += -np.inf if bias is None else bias
+    if letters := frozenset(p.casefold() for p in settings.banned_phrases if len(p) == 1):
+        row[_tokens_holding(vocabulary, letters)] = -np.inf
     row[list(vocabulary.suppressed)] = -np.inf
     if settings.ban_eos:
         row[list(vocabulary.endings)] = -np.inf
     return row
+
+
+def _spelling(text: str, vocabulary: Vocabulary) -> list[int]:
+    tokens = vocabulary.tokenize(text, parse_special=False)
+    # SentencePiece adds a space; on top of the text's own, the bias would fall on every space.
+    if text.startswith(" ") and b"".join(map(vocabulary.piece, tokens)) == f" {text}".encode():
+        return vocabulary.tokenize(text[1:], parse_special=False) or tokens[:1]
+    return tokens
+
+
+@lru_cache(maxsize=8)
+def _tokens_holding(vocabulary: Vocabulary, letters: frozenset[str]) -> list[int]:
+    """Thousands of tokens may hold one character: too many to find by drawing them."""
+    ordinary = set(range(vocabulary.size)) - vocabulary.controls - vocabulary.endings
+    return [t for t in ordinary if not letters.isdisjoint(vocabulary.spelling(t).casefold())]

@@ -1,12 +1,15 @@
 """Turns sampler settings into the stages that are switched on, in the caller's order."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from tapster.native.arrays import Tokens
 from tapster.native.libllama.samplers import LlamaSampler, c_strings
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Sampling, Stage
 from tapster.native.sampling.penalties import Penalties
+from tapster.native.sampling.shaping import Shaper, smooth, tail_free, top_a
+
+Step = Penalties | Shaper | LlamaSampler
 
 _MIROSTAT_SAMPLE = 100
 # Mirostat sets its own cut-off, so the other truncating samplers would fight it.
@@ -15,10 +18,10 @@ _MIROSTAT_STAGES: tuple[Stage, ...] = ("penalties", "dry", "temperature")
 
 def build_stages(
     settings: Sampling, vocabulary: Vocabulary, prompt: Tokens, context: int, seed: int
-) -> list[Penalties | LlamaSampler]:
+) -> list[Step]:
     """The last stage selects the token."""
     order = _MIROSTAT_STAGES if settings.mirostat else dict.fromkeys(settings.order)
-    stages: list[Penalties | LlamaSampler | None] = []
+    stages: list[Step | None] = []
     for name in order:
         if name == "penalties":
             stages.append(_penalties(settings, vocabulary, prompt))
@@ -26,6 +29,11 @@ def build_stages(
             stages.append(_dry(settings, vocabulary, prompt, context))
         else:
             stages.append(_filter(name, settings, seed))
+        if name == "temperature" and settings.smoothing_factor:
+            shape = partial(
+                smooth, factor=settings.smoothing_factor, curve=settings.smoothing_curve
+            )
+            stages.append(Shaper(shape))
     return [*filter(None, stages), _selector(settings, vocabulary.size, seed)]
 
 
@@ -63,13 +71,17 @@ def _unused_dry(
     )
 
 
-def _filter(name: Stage, settings: Sampling, seed: int) -> LlamaSampler | None:
+def _filter(name: Stage, settings: Sampling, seed: int) -> Step | None:
     make, keep = LlamaSampler.make, settings.min_keep
     match name:
         case "top_n_sigma" if settings.top_n_sigma:
             return make("top_n_sigma", settings.top_n_sigma)
         case "top_k" if settings.top_k:
             return make("top_k", settings.top_k)
+        case "top_a" if settings.top_a:
+            return Shaper(partial(top_a, a=settings.top_a), keep)
+        case "tail_free" if settings.tail_free < 1:
+            return Shaper(partial(tail_free, z=settings.tail_free), keep)
         case "typical" if settings.typical < 1:
             return make("typical", settings.typical, keep)
         case "top_p" if settings.top_p < 1:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from starlette.requests import Request as HttpRequest
 
 from tapster.native.request import Request
-from tapster.proxy.body import Json
-from tapster.proxy.dialects import forms
-from tapster.proxy.dialects.fields import optional
+from tapster.presets.fields import forms
+from tapster.presets.fields.aliases import optional
+from tapster.presets.fields.forms import Json
 from tapster.proxy.service import Reply, Service
 
 _FINISHED_KEPT = 64

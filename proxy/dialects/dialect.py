@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tapster.proxy.body import Json
+from tapster.presets.fields.forms import Json
 from tapster.proxy.problems import Problem
 
 # llama-server and llama-cpp-python both use these, on their OpenAI routes too.

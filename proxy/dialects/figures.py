@@ -1,7 +1,13 @@
 """The parts of an answer that every dialect spells alike."""
 
-from tapster.native.events import Done, Token
-from tapster.proxy.body import Json
+from tapster.native.events import Done, Text, Token
+from tapster.presets.fields.forms import Json
+
+
+def joined(parts: list[Text]) -> Text:
+    """The answer without its reasoning, with the tokens of both."""
+    tokens = tuple(token for part in parts for token in part.tokens)
+    return Text("".join(part.text for part in parts if not part.is_reasoning), tokens)
 
 
 def finish_reason(done: Done) -> str:

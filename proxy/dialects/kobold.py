@@ -10,12 +10,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tapster.native.events import Done, Event, Text, Usage
-from tapster.proxy.body import Json, read_body
+from tapster.presets.fields import forms, orders
+from tapster.presets.fields.aliases import optional, required
+from tapster.presets.fields.forms import Json
+from tapster.proxy.body import read_body
 from tapster.proxy.delivery import Delivery
-from tapster.proxy.dialects import figures, forms, orders
+from tapster.proxy.dialects import figures
 from tapster.proxy.dialects.calls import Calls
 from tapster.proxy.dialects.dialect import Dialect
-from tapster.proxy.dialects.fields import optional, read_request, required
+from tapster.proxy.dialects.reading import read_request
 from tapster.proxy.problems import Problem
 
 DEFAULT_MAX_LENGTH = 512
@@ -84,7 +87,8 @@ class _Encoder:
             ]
         return []
 
-    def whole(self, reply: Text, done: Done) -> Json:
+    def whole(self, parts: list[Text], done: Done) -> Json:
+        reply = figures.joined(parts)
         result = {
             "text": reply.text,
             "finish_reason": figures.finish_reason(done),
@@ -148,7 +152,7 @@ class KoboldApi:
         body = await read_body(http)
         request = read_request(body, DIALECT, self._calls.owner)
         reply = await self._calls.start(http, body, request)
-        return Delivery(reply, DIALECT, _Encoder(request.logprobs is not None), stream=stream)
+        return Delivery(reply, DIALECT, _Encoder(reply.request.logprobs is not None), stream=stream)
 
     async def _check(self, http: HttpRequest) -> Response:
         body = {**http.query_params, **await read_body(http)}

@@ -10,12 +10,15 @@ from starlette.routing import Route
 from tapster.native.backend import ModelInfo
 from tapster.native.events import Done, Event, Progress, Text
 from tapster.native.request import Request, Sampling
-from tapster.proxy.body import Json, read_body
+from tapster.presets.fields import forms
+from tapster.presets.fields.aliases import ALIASES, optional, required
+from tapster.presets.fields.forms import Json
+from tapster.proxy.body import read_body
 from tapster.proxy.delivery import Delivery
-from tapster.proxy.dialects import figures, forms
+from tapster.proxy.dialects import figures
 from tapster.proxy.dialects.calls import Calls
 from tapster.proxy.dialects.dialect import LLAMA_DEFAULTS, Dialect
-from tapster.proxy.dialects.fields import ALIASES, optional, read_request, required
+from tapster.proxy.dialects.reading import read_request
 from tapster.proxy.problems import Problem
 
 _ERROR_TYPES = {
@@ -77,7 +80,7 @@ class _Encoder:
             case Text():
                 return [self._content(event, with_tokens=True)]
             case Done():
-                return [self.whole(Text("", ()), event)]
+                return [self.whole([], event)]
             case Progress(total, cached, processed, seconds) if self.with_progress:
                 progress = {"total": total, "cache": cached, "processed": processed}
                 progress["time_ms"] = round(1000 * seconds)
@@ -86,9 +89,9 @@ class _Encoder:
                 ]
         return []
 
-    def whole(self, reply: Text, done: Done) -> Json:
+    def whole(self, parts: list[Text], done: Done) -> Json:
         return {
-            **self._content(reply, with_tokens=self.with_tokens),
+            **self._content(figures.joined(parts), with_tokens=self.with_tokens),
             "stop": True,
             "model": self.model,
             "prompt": self.prompt,
@@ -149,10 +152,10 @@ class LlamaCppApi:
             optional(body, name, forms.switch, False)
             for name in ("stream", "return_progress", "return_tokens")
         )
-        encoder = _Encoder(request, self._info.name, body["prompt"], progress, tokens)
-        return Delivery(
-            await self._calls.start(http, body, request), DIALECT, encoder, stream=stream
-        )
+        model = self._info.name
+        reply = await self._calls.start(http, body, request)
+        encoder = _Encoder(reply.request, model, body["prompt"], progress, tokens)
+        return Delivery(reply, DIALECT, encoder, stream=stream)
 
     async def _tokenize(self, http: HttpRequest) -> Response:
         body, backend = await read_body(http), self._service.backend

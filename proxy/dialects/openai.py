@@ -1,5 +1,6 @@
 """OpenAI's text and chat completions."""
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -10,13 +11,17 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tapster.native.events import Done, Event, Text
-from tapster.proxy.body import Json, read_body
+from tapster.presets.fields import forms
+from tapster.presets.fields.aliases import optional
+from tapster.presets.fields.forms import Json
+from tapster.presets.selection import MODEL_PREFIX
+from tapster.proxy.body import read_body
 from tapster.proxy.delivery import Delivery
-from tapster.proxy.dialects import figures, forms
+from tapster.proxy.dialects import figures
 from tapster.proxy.dialects.calls import Calls
 from tapster.proxy.dialects.dialect import LLAMA_DEFAULTS, Dialect
-from tapster.proxy.dialects.fields import optional, read_request
 from tapster.proxy.dialects.llamacpp import error_type
+from tapster.proxy.dialects.reading import read_request
 from tapster.proxy.problems import Problem
 
 _NO_TEXT = Text("", ())
@@ -54,7 +59,7 @@ class _Encoder(ABC):
         self._with_logprobs, self._usage_apart = with_logprobs, usage_apart
 
     @abstractmethod
-    def _content(self, text: str, *, streamed: bool) -> Json: ...
+    def _content(self, text: Text, *, streamed: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, text: Text) -> Json: ...
@@ -63,7 +68,7 @@ class _Encoder(ABC):
         wants_logprobs = self._with_logprobs and (text.tokens or not streamed)
         choice = {
             "index": 0,
-            **self._content(text.text, streamed=streamed),
+            **self._content(text, streamed=streamed),
             "logprobs": self._logprobs(text) if wants_logprobs else None,
             "finish_reason": figures.finish_reason(done) if done else None,
         }
@@ -79,7 +84,8 @@ class _Encoder(ABC):
         counted = last | {"usage": _usage(event)}
         return [last, counted | {"choices": []}] if self._usage_apart else [counted]
 
-    def whole(self, reply: Text, done: Done) -> Json:
+    def whole(self, parts: list[Text], done: Done) -> Json:
+        reply = figures.joined(parts)
         return self._answer(reply, done, streamed=False) | {
             "usage": _usage(done),
             **figures.report(done),
@@ -91,8 +97,8 @@ class _TextEncoder(_Encoder):
     whole_object = chunk_object = "text_completion"
     _offset = 0
 
-    def _content(self, text: str, *, streamed: bool) -> Json:
-        return {"text": text}
+    def _content(self, text: Text, *, streamed: bool) -> Json:
+        return {"text": text.text}
 
     def _logprobs(self, text: Text) -> Json:
         spellings, offsets = [figures.spelled(token) for token in text.tokens], []
@@ -115,10 +121,17 @@ class _ChatEncoder(_Encoder):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
     _opened = False
 
-    def _content(self, text: str, *, streamed: bool) -> Json:
+    def _content(self, text: Text, *, streamed: bool) -> Json:
         role = {} if self._opened else {"role": "assistant"}
         self._opened = True
-        return {"delta" if streamed else "message": {**role, "content": text}}
+        said = {"reasoning_content" if text.is_reasoning else "content": text.text}
+        return {"delta" if streamed else "message": role | said}
+
+    def whole(self, parts: list[Text], done: Done) -> Json:
+        answer = super().whole(parts, done)
+        if reasoning := "".join(part.text for part in parts if part.is_reasoning):
+            answer["choices"][0]["message"]["reasoning_content"] = reasoning
+        return answer
 
     def _logprobs(self, text: Text) -> Json:
         return {"content": figures.probabilities(text.tokens)}
@@ -143,7 +156,9 @@ class OpenAiApi:
         return described | {"owned_by": "tapster", "context_length": info.context}
 
     async def _models(self, _: HttpRequest) -> Response:
-        return JSONResponse({"object": "list", "data": [self._description()]})
+        model, cast = self._description(), await asyncio.to_thread(self._calls.service.library.cast)
+        characters = [model | {"id": MODEL_PREFIX + stem} for stem in sorted(cast)]
+        return JSONResponse({"object": "list", "data": [model, *characters]})
 
     async def _model(self, _: HttpRequest) -> Response:
         return JSONResponse(self._description())
@@ -153,11 +168,10 @@ class OpenAiApi:
         request = read_request(body, DIALECT, self._calls.owner, chat=chat)
         stream = optional(body, "stream", forms.switch, False)
         options = optional(body, "stream_options", forms.table, {})
+        usage_apart = optional(options, "include_usage", forms.switch, False)
+        model = self._calls.service.backend.info.name
+        reply = await self._calls.start(http, body, request)
         encoder = (_ChatEncoder if chat else _TextEncoder)(
-            self._calls.service.backend.info.name,
-            with_logprobs=request.logprobs is not None,
-            usage_apart=optional(options, "include_usage", forms.switch, False),
+            model, with_logprobs=reply.request.logprobs is not None, usage_apart=usage_apart
         )
-        return Delivery(
-            await self._calls.start(http, body, request), DIALECT, encoder, stream=stream
-        )
+        return Delivery(reply, DIALECT, encoder, stream=stream)

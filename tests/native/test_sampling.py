@@ -8,6 +8,7 @@ from tapster.native.libllama.model import Model
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Sampling
 from tapster.native.sampling.logprobs import with_logprobs
+from tapster.native.sampling.penalties import Penalties
 from tapster.native.sampling.sampler import Sampler
 from tests.support.tiny_models import EOS, VOCAB_SIZE
 
@@ -49,6 +50,7 @@ def powered(power, *tokens):
     return {token: FALLING[token] ** power for token in tokens or FALLING}
 
 
+BELOW = {token: np.log(chance / 0.5) for token, chance in FALLING.items()}
 ENTROPY = -sum(p * np.log(p) for p in FALLING.values()) / np.log(VOCAB_SIZE)
 
 
@@ -73,6 +75,15 @@ ENTROPY = -sum(p * np.log(p) for p in FALLING.values()) / np.log(VOCAB_SIZE)
             powered(1 / 3, A, B, C),
         ),
         ({"top_k": 1, "order": ("temperature",)}, FALLING),
+        ({"top_a": 0.7}, powered(1, A, B)),
+        ({"top_a": 0.5}, powered(1, A, B, C)),
+        ({"top_a": 9, "min_keep": 2}, powered(1, A, B)),
+        ({"smoothing_factor": 0.5}, {t: np.exp(-0.5 * below**2) for t, below in BELOW.items()}),
+        (
+            {"smoothing_factor": 0.1, "smoothing_curve": 2, "temperature": 0.5},
+            {t: np.exp(-0.05 * (2 * d) ** 2 + 0.05 * (2 * d) ** 3) for t, d in BELOW.items()},
+        ),
+        ({"banned_phrases": ("A", "d")}, powered(1, B, C)),
     ],
 )
 def test_each_sampler_gives_its_distribution(sampler, settings, weights):
@@ -115,6 +126,29 @@ def test_penalties_reach_into_the_prompt(sampler, order, prompt, settings, offse
     greedy = sampler(prompt, temperature=0, top_k=3, order=order, **settings)
 
     assert greedy.pick(row(FALLING, offset)) == token
+
+
+@pytest.mark.parametrize(("z", "kept"), [(0.3, 1), (0.75, 2), (0.95, 3), (1, 6)])
+def test_tail_free_cuts_where_the_curve_has_flattened(sampler, z, kept):
+    # The second differences are 0.13, 0.01, 0.04 and 0.02, which add up as 65, 70, 90 and 100%.
+    chances = dict(zip(b"abcdef", (0.48, 0.27, 0.19, 0.12, 0.09, 0.08), strict=True))
+
+    assert set(shares(sampler(tail_free=z), row(chances), 1000)) == set(b"abcdef"[:kept])
+
+
+@pytest.mark.parametrize(
+    ("slope", "strengths"),
+    [(0, [1, 1, 1, 1]), (1, [1, 1, 1, 1]), (0.25, [0.25, 0.25, 1, 1]), (3, [0, 0.2, 0.8, 1])],
+)
+def test_the_slope_weakens_the_penalty_on_older_tokens(slope, strengths):
+    settings = Sampling(repeat_penalty=2, penalty_slope=slope, penalty_range=4)
+    penalties = Penalties(settings, np.array(list(b"dabc"), np.int32), VOCAB_SIZE, None)
+    logits = np.ones(VOCAB_SIZE, np.float32)
+
+    penalties.accept(D)
+    penalties.apply_to_row(logits)
+
+    assert 1 / logits[[A, B, C, D]] - 1 == pytest.approx(strengths, abs=1e-6)
 
 
 def test_the_penalty_window_slides_over_the_reply(sampler):

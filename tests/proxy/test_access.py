@@ -1,11 +1,14 @@
+from pathlib import Path
+
 import pytest
 
+from tapster.presets.files.library import Library
 from tapster.proxy.app import build_app
 from tapster.proxy.config import Config
 from tapster.proxy.service import Service
 from tests.support.server import tapster
 
-PATHS = [route.path for route in build_app(Service(), Config()).routes]
+PATHS = [route.path for route in build_app(Service(Library(Path())), Config()).routes]
 FRIEND = "http://localhost:8000"
 
 

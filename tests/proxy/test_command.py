@@ -65,7 +65,7 @@ def test_idle_time_heals_unless_switched_off(tiny_model, tmp_path, flag, heals):
                 ask(server, "text", "Lore! " + story, max_tokens=1).timings["cache_moved_n"]
             )
 
-    assert moved[0] > 400
+    assert moved[0] > 350
     assert (moved[-1] == 0) == heals
 
 

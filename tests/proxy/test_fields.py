@@ -3,9 +3,10 @@ import random
 import pytest
 
 from tapster.native.errors import RequestError
+from tapster.presets.fields.aliases import ALIASES
+from tapster.presets.fields.unsupported import REFUSED
 from tapster.proxy.dialects import kobold, llamacpp, openai
-from tapster.proxy.dialects.fields import ALIASES, read_request
-from tapster.proxy.dialects.unsupported import REFUSED
+from tapster.proxy.dialects.reading import read_request
 
 KOBOLD, LLAMACPP, OPENAI = DIALECTS = (kobold.DIALECT, llamacpp.DIALECT, openai.DIALECT)
 
@@ -47,12 +48,12 @@ def read(dialect, **body):
         ("logit_bias", [[5, False], ["7", 1]], "logit_bias", ((5, None), ("7", 1))),
         ("custom_token_bans", "1, 2,", "logit_bias", ((1, None), (2, None))),
         ("adaptive_target", -0.01, "adaptive_target", None),
-        ("samplers", "kt", "order", ("top_k", "temperature")),
+        ("samplers", "kt", "order", ("top_k", "top_a", "tail_free", "temperature")),
         (
             "samplers",
             ["temperature", "tfs_z", "typ_p", "typical_p"],
             "order",
-            ("temperature", "typical"),
+            ("top_a", "temperature", "tail_free", "typical"),
         ),
         (
             "sampler_order",
@@ -60,6 +61,8 @@ def read(dialect, **body):
             "order",
             ("dry", "top_n_sigma", "temperature", "top_p", "min_p", "top_k", "penalties", "xtc"),
         ),
+        ("tfs tfs_z", 0.9, "tail_free", 0.9),
+        ("banned_strings banned_tokens", ["a b"], "banned_phrases", ("a b",)),
         ("singleline", True, "stop", ("\n",)),
         ("cache_prompt", False, "cache_mode", "off"),
         ("n_probs logprobs", 4, "logprobs", 4),

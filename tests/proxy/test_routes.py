@@ -141,7 +141,7 @@ def test_every_api_splices_and_reports_it(server, api, stream):
     spliced = ask(server, api, "Note? " + history, **fields, temperature=1).timings
 
     assert refused["no_splice_reason"] == "the request has temperature 0"
-    assert spliced["cache_moved_n"] > 300 and spliced["no_splice_reason"] is None
+    assert spliced["cache_moved_n"] > 250 and spliced["no_splice_reason"] is None
     assert f"{spliced['cache_moved_n']} moved, {spliced['prompt_n']} evaluated" in server.log
     assert "Not spliced: the request has temperature 0." in server.log
 

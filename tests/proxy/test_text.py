@@ -114,6 +114,33 @@ def test_the_length_limit_counts_new_tokens(say):
     assert (answer.text, answer.finish, answer.timings["predicted_n"]) == (" L M N", "length", 3)
 
 
+def test_a_banned_phrase_is_never_sent_and_the_line_goes_on(say):
+    fields = {"max_new_tokens": 9, "typical": 1, "typical_p": 1, "dry_sequence_breakers": '["x"]'}
+    # Where its script is banned, the model takes the best of the rest: the token that we favour.
+    detour = {"logit_bias": [[" R", 20]], "stop": ["\n"], **fields}
+
+    assert say("I J K", banned_strings=["m n x"], **detour).text == " L M N O P Q R S T"
+    assert say("I J K", banned_strings=["m n o"], **detour).text == " L R S T U"
+
+
+def test_reasoning_comes_apart_on_the_chat_route(scripted):
+    def message(**fields):
+        messages = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "<think>Hmm,"},
+        ]
+        return scripted.server.post("/v1/chat/completions", messages=messages, **fields)["choices"][
+            0
+        ]["message"]
+
+    assert message() == {"role": "assistant", "content": "", "reasoning_content": " yes"}
+    assert message(reasoning_format="none") == {"role": "assistant", "content": " yes"}
+    assert "reasoning_content" not in message(reasoning_effort="none")
+    assert (
+        scripted.server.client.get("/tapster/last-prompt").json()["prompt"].endswith("</think>\n\n")
+    )
+
+
 def test_probabilities_do_not_give_a_stop_away(scripted):
     answer = scripted.server.post("/completion", prompt="I J K", stop=[" O P"], n_probs=1)
 

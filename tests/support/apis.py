@@ -44,9 +44,10 @@ def text_of(api: str, event: dict[str, Any]) -> str:
     if api == "llamacpp":
         return event["content"]
     choice = event["choices"][0]
-    return (
-        choice["text"] if api == "text" else choice.get("delta", choice.get("message"))["content"]
-    )
+    if api == "text":
+        return choice["text"]
+    message = choice.get("delta", choice.get("message"))
+    return message.get("reasoning_content", "") + message.get("content", "")
 
 
 def _finish_of(api: str, event: dict[str, Any]) -> str:

@@ -34,9 +34,9 @@ class Reply:
         self._rows: list[np.ndarray] = []
         sample = self.job.sampler.pick
 
-        def pick(logits: np.ndarray) -> int:
+        def pick(logits: np.ndarray, allows: Any) -> int:
             self._rows.append(log_softmax(logits))
-            self.tokens.append(forced[len(self.tokens)] if forced else sample(logits))
+            self.tokens.append(forced[len(self.tokens)] if forced else sample(logits, allows))
             return self.tokens[-1]
 
         self.job.sampler.pick = pick

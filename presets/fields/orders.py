@@ -4,18 +4,24 @@ import re
 from typing import Any
 
 from tapster.native.request import DEFAULT_ORDER, Stage
-from tapster.proxy.dialects import forms
+from tapster.presets.fields import forms
 
 _KOBOLD: tuple[tuple[Stage, ...], ...] = (
-    ("top_k",), (), ("top_p", "min_p"), (), ("typical",), ("temperature",), ("penalties",),
+    ("top_k",), ("top_a",), ("top_p", "min_p"), ("tail_free",), ("typical",), ("temperature",),
+    ("penalties",),
 )  # fmt: skip
 _PENALTY_ID = 6
-_LETTERS: dict[str, Stage] = dict(zip("edskypmxt", DEFAULT_ORDER, strict=True))
+_NOT_IN_LLAMACPP: tuple[Stage, ...] = ("top_a", "tail_free")
+_LETTERS = dict(
+    zip("edskypmxt", [s for s in DEFAULT_ORDER if s not in _NOT_IN_LLAMACPP], strict=True)
+)
 _NAMES: dict[str, Stage] = {
     **{stage: stage for stage in DEFAULT_ORDER},
     "typ_p": "typical",
     "typ": "typical",
     "typical_p": "typical",
+    "tfs": "tail_free",
+    "tfs_z": "tail_free",
     "nucleus": "top_p",
     "temp": "temperature",
     "dynamic_temperature": "temperature",
@@ -25,7 +31,7 @@ _NAMES: dict[str, Stage] = {
 }
 # These have a fixed place, or their own field says that they are not supported.
 _UNPLACED = frozenset({
-    "adaptive_p", "mirostat", "tfs", "tfs_z", "top_a", "quadratic_sampling", "epsilon_cutoff",
+    "adaptive_p", "mirostat", "quadratic_sampling", "epsilon_cutoff",
     "eta_cutoff", "encoder_repetition_penalty", "no_repeat_ngram",
 })  # fmt: skip
 
@@ -43,7 +49,14 @@ def kobold(value: Any) -> list[Stage]:
 
 
 def llamacpp(value: Any) -> list[Stage]:
-    """A sampler that is left out is off."""
+    """One of llama.cpp's samplers that is left out is off. Ours go ahead of temperature."""
+    stages = _named(value)
+    at = stages.index("temperature") if "temperature" in stages else len(stages)
+    stages[at:at] = [stage for stage in _NOT_IN_LLAMACPP if stage not in stages]
+    return stages
+
+
+def _named(value: Any) -> list[Stage]:
     if isinstance(value, str) and re.fullmatch("[edskypmxtaf]+", value) and value not in _NAMES:
         return [_LETTERS[letter] for letter in value if letter in _LETTERS]
     names = re.split(r"[;,\s]", value) if isinstance(value, str) else value
@@ -56,4 +69,4 @@ def llamacpp(value: Any) -> list[Stage]:
 
 def webui(value: Any) -> list[Stage]:
     """A sampler that is left out goes last."""
-    return list(dict.fromkeys([*llamacpp(value), *DEFAULT_ORDER]))
+    return list(dict.fromkeys([*_named(value), *DEFAULT_ORDER]))

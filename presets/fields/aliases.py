@@ -1,17 +1,14 @@
-"""Every name of every setting, and the reading of a body into a `Request`."""
+"""Every name of every setting, and the reading of a table of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from tapster.native.errors import RequestError
 from tapster.native.request import DEFAULT_ORDER, Request, Sampling
-from tapster.proxy.body import Json
-from tapster.proxy.dialects import forms, orders
-from tapster.proxy.dialects.dialect import Dialect
-from tapster.proxy.dialects.forms import integer, number, switch
-from tapster.proxy.dialects.unsupported import check_unsupported
+from tapster.presets.fields import forms, orders
+from tapster.presets.fields.forms import Json, integer, number, switch
 
 Value = TypeVar("Value")
 Form = Callable[[Any], Any]
@@ -38,6 +35,12 @@ ALIASES: dict[str, dict[str, Form]] = {
     "memory": {"memory": forms.text},
     "expand_placeholders": {"replace_instruct_placeholders": switch},
     "template_variables": {"chat_template_kwargs": forms.table},
+    "reasoning": {
+        "enable_thinking": switch,
+        "include_reasoning": switch,
+        "reasoning_effort": lambda value: forms.text(value) != "none",
+    },
+    "reasoning_apart": {"reasoning_format": lambda value: forms.text(value) != "none"},
     "logprobs": {
         "top_logprobs": integer,
         "logprobs": lambda value: (
@@ -54,6 +57,12 @@ ALIASES: dict[str, dict[str, Form]] = {
     "min_p": _named(number, "min_p"),
     "typical": _named(number, "typical_p", "typical"),
     "top_n_sigma": _named(forms.off_below_zero, "top_n_sigma", "nsigma"),
+    "top_a": _named(number, "top_a"),
+    "tail_free": _named(number, "tfs", "tfs_z"),
+    "smoothing_factor": _named(number, "smoothing_factor"),
+    "smoothing_curve": _named(forms.at_least_one, "smoothing_curve"),
+    "penalty_slope": _named(forms.off_below_zero, "rep_pen_slope"),
+    "banned_phrases": _named(forms.phrases, "banned_strings", "banned_tokens"),
     "min_keep": _named(integer, "min_keep"),
     "xtc_probability": _named(number, "xtc_probability"),
     "xtc_threshold": _named(number, "xtc_threshold"),
@@ -85,6 +94,13 @@ ALIASES: dict[str, dict[str, Form]] = {
     "min_tokens": _named(integer, "min_tokens", "min_length"),
 }
 
+# These add to a setting, and so are no alias of it.
+_EXTRAS = (
+    *("custom_token_bans", "dynamic_temperature", "dynatemp_low", "dynatemp_high"),
+    *("temperature_last", "do_sample", "singleline", "reload_ctx", "cache_prompt"),
+)
+NAMES = (*(name for names in ALIASES.values() for name in names), *_EXTRAS)
+
 
 def optional(body: Json, name: str, form: Callable[[Any], Value], default: Any) -> Value:
     return required(body, name, form) if body.get(name) is not None else default
@@ -101,37 +117,39 @@ def required(body: Json, name: str, form: Callable[[Any], Value]) -> Value:
         raise RequestError(str(error), name) from error
 
 
-def read_request(body: Json, dialect: Dialect, owner: str, *, chat: bool = False) -> Request:
-    check_unsupported(body)
-    values, sent_as = dict(dialect.defaults), {}
+def read_settings(
+    body: Json, own_names: Sequence[str] = (), *, zero_range_is_off: bool = False
+) -> tuple[Json, dict[str, str]]:
+    """The settings that the body gives, and the name under which each came."""
+    values: Json = {}
+    sent_as: dict[str, str] = {}
     for setting, aliases in ALIASES.items():
-        preferred = (*(name for name in dialect.own_names if name in aliases), *aliases)
+        preferred = (*(name for name in own_names if name in aliases), *aliases)
         if name := next((name for name in preferred if name in body), None):
             values[setting], sent_as[setting] = required(body, name, aliases[name]), name
-    if chat:
-        values["messages"] = required(body, "messages", forms.messages)
-    else:
-        values["prompt"] = required(body, "prompt", forms.prompt)
-    _read_zeros(values, dialect)
+    for setting in ("penalty_range", "dry_range"):
+        if values.get(setting) == 0 and not zero_range_is_off:
+            values[setting] = None
     _add_sampling_extras(values, sent_as, body)
     _add_request_extras(values, body)
-    sampling = {name: values.pop(name) for name in Sampling.model_fields if name in values}
+    return values, sent_as
+
+
+def with_settings(request: Request, values: Json, sent_as: dict[str, str]) -> Request:
+    """Checks the values, and names a bad one as it was sent."""
+    sampling = {name: value for name, value in values.items() if name in Sampling.model_fields}
+    others = {name: value for name, value in values.items() if name not in sampling}
     try:
-        return Request.model_validate({**values, "sampling": sampling, "owner": owner})
+        return Request.model_validate(
+            {**dict(request), **others, "sampling": dict(request.sampling) | sampling}
+        )
     except ValidationError as error:
         problem = error.errors()[0]
         setting = str(next(part for part in problem["loc"] if part != "sampling"))
         raise RequestError(problem["msg"], sent_as.get(setting, setting)) from error
 
 
-def _read_zeros(values: Json, dialect: Dialect) -> None:
-    unset = [] if dialect.zero_range_is_off else ["penalty_range", "dry_range"]
-    for setting in [*unset, *(["seed"] if dialect.zero_seed_is_random else [])]:
-        values[setting] = values.get(setting) or None
-
-
 def _add_sampling_extras(values: Json, sent_as: dict[str, str], body: Json) -> None:
-    """Fields that add to a setting, and so are no alias of it."""
     if bans := optional(body, "custom_token_bans", forms.token_ids, []):
         values["logit_bias"] = [*values.get("logit_bias", ()), *((token, None) for token in bans)]
         sent_as.setdefault("logit_bias", "custom_token_bans")
@@ -158,5 +176,7 @@ def _add_request_extras(values: Json, body: Json) -> None:
     if body.get("logprobs") is False and "n_probs" not in body:
         values["logprobs"] = None
     if effort := optional(body, "reasoning_effort", forms.text, ""):
-        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        values["template_variables"] = implied | values.get("template_variables", {})
+        values["template_variables"] = {
+            "reasoning_effort": effort,
+            **values.get("template_variables", {}),
+        }

@@ -7,6 +7,8 @@ from pydantic import TypeAdapter
 
 from tapster.native.request import Message, Piece
 
+Json = dict[str, Any]
+
 _INTEGER, _NUMBER, _SWITCH = TypeAdapter(int), TypeAdapter(float), TypeAdapter(bool)
 _SEEDS = 2**32 - 1
 
@@ -92,6 +94,10 @@ def phrase_list(value: Any) -> list[str]:
         return phrases(value.split(","))
 
 
+def at_least_one(value: Any) -> float:
+    return max(number(value), 1)
+
+
 def token_ids(value: Any) -> list[int]:
     items = value.split(",") if isinstance(value, str) else listed(value)
     return [integer(item) for item in items if str(item).strip()]
@@ -150,9 +156,8 @@ def _message(item: dict[str, Any]) -> Message:
         content = "\n".join(map(_text_part, content))
     if not isinstance(content, str):
         raise ValueError("content must be text")
-    # Chat templates have no place for a speaker's name.
-    name = f"{text(item['name'])}: " if item.get("name") else ""
-    return Message.model_validate({"role": role, "content": name + content.removeprefix(name)})
+    name = text(item.get("name") or "")
+    return Message.model_validate({"role": role, "content": content, "name": name})
 
 
 def _text_part(part: Any) -> str:

@@ -1,0 +1,1 @@
+"""Builds a prompt from a chat and a character."""

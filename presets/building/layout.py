@@ -1,0 +1,134 @@
+"""Lays a scene out as one prompt: in a format, or with the model's own template."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tapster.native.request import Message, Role
+from tapster.presets.building.macros import expand
+from tapster.presets.building.scene import Scene
+from tapster.presets.chat_template import ChatTemplate, placeholder
+from tapster.presets.files.library import Preset
+from tapster.presets.files.schema import DEFAULT_STORY, Format
+
+_STORY_FIELDS = (
+    *("system", "description", "personality", "scenario", "persona", "wibefore", "wiafter"),
+    *("anchorbefore", "anchorafter", "mesexamples"),
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    scene: Scene
+    preset: Preset
+    template: ChatTemplate
+    variables: dict[str, Any]
+
+    @property
+    def continues(self) -> bool:
+        """Whether the model goes on with the last message, and starts none."""
+        scene = self.scene
+        is_last = bool(scene.history) and scene.history[-1].role == "assistant"
+        return is_last and scene.impersonation is None and not self.preset.character.silent_message
+
+    def render(self, examples: Sequence[list[Message]], history: Sequence[Message]) -> str:
+        turns = self._turns(history)
+        if self.preset.format:
+            return self._in_format(self.preset.format, examples, turns)
+        return self._in_template(examples, turns)
+
+    def _names(self) -> dict[str, str]:
+        return {"char": self.scene.char, "user": self.scene.user}
+
+    def _turns(self, history: Sequence[Message]) -> list[Message]:
+        scene, character = self.scene, self.preset.character
+        turns = list(history)
+        if character.silent_message and turns and turns[-1].role == "assistant":
+            turns.append(
+                Message(role="user", content=expand(character.silent_message, self._names()))
+            )
+        # A message that is being continued stays last.
+        end = len(turns) - self.continues
+        placed = [(index, 1, turn) for index, turn in enumerate(turns)]
+        placed += [(max(0, min(end, len(turns) - depth)), 0, turn) for depth, turn in scene.inserts]
+        turns = [turn for *_, turn in sorted(placed, key=lambda item: item[:2])]
+        if scene.impersonation is not None:
+            asked = scene.impersonation or character.impersonation_prompt
+            turns.append(Message(role="system", content=expand(asked, self._names())))
+        return turns
+
+    def _story(self, story: str) -> str:
+        fields = dict.fromkeys(_STORY_FIELDS, "") | self.scene.story | self._names()
+        return expand(
+            story, {name: self.template.as_text(text) for name, text in fields.items()}
+        ).strip()
+
+    def _in_template(self, examples: Sequence[list[Message]], turns: list[Message]) -> str:
+        # Shown as text: as real turns, the model would take them for things that were said.
+        speakers = {
+            "user": f"{self.scene.user}: ",
+            "assistant": f"{self.scene.char}: ",
+            "system": "",
+        }
+        shown = [
+            "\n".join(["[Example chat]", *(speakers[turn.role] + turn.content for turn in example)])
+            for example in examples
+        ]
+        story = "\n\n".join(filter(None, [self._story(DEFAULT_STORY), *shown]))
+        messages = [Message(role="system", content=story), *turns] if story or not turns else turns
+        if self.scene.impersonation is None:
+            return self.template.render(messages, self.variables)
+        mark = placeholder()
+        prompt = self.template.render(
+            [*messages, Message(role="user", content=mark)], self.variables
+        )
+        return prompt.partition(mark)[0]
+
+    def _in_format(
+        self, form: Format, examples: Sequence[list[Message]], turns: list[Message]
+    ) -> str:
+        names, story = self._names(), self._story(form.story)
+        parts = [expand(form.story_prefix, names), story, form.story_suffix] if story else []
+        for example in examples:
+            parts.append(expand(form.example_separator, names))
+            parts += [self._turn(form, turn, "") for turn in example]
+        parts.append(expand(form.chat_start, names))
+        opened = turns.pop() if self.continues else None
+        parts += map(self._turn, [form] * len(turns), turns, _special_prefixes(form, turns))
+        if self.scene.impersonation is None:
+            header = self._header(
+                form, "assistant", opened.name if opened else "", form.last_assistant_prefix
+            )
+        else:
+            header = self._header(form, "user", "", form.impersonation_prefix)
+        text = "".join(parts) + header
+        if form.collapse_whitespace:
+            text = re.sub(r"\n{2,}", "\n", re.sub(r" {2,}", " ", text))
+        # A space belongs to the word after it, and the model writes badly from a lone one.
+        return text + opened.content if opened and opened.content else text.rstrip(" ")
+
+    def _turn(self, form: Format, turn: Message, prefix: str) -> str:
+        suffix: str = getattr(form, f"{turn.role}_suffix")
+        header = self._header(form, turn.role, turn.name, prefix)
+        content = turn.content.removeprefix(f"{turn.name}: ") if turn.name else turn.content
+        return header + self.template.as_text(content) + expand(suffix, self._names())
+
+    def _header(self, form: Format, role: Role, own_name: str, prefix: str) -> str:
+        usual = {"user": self.scene.user, "assistant": self.scene.char, "system": "System"}
+        values = self._names() | {"name": own_name or usual[role]}
+        values = {key: self.template.as_text(text) for key, text in values.items()}
+        values["attributes"] = self.preset.character.reply_attributes
+        header = expand(prefix or getattr(form, f"{role}_prefix"), values)
+        named = form.names == "always" or (form.names == "auto" and own_name)
+        return f"{header}{values['name']}: " if named and role != "system" else header
+
+
+def _special_prefixes(form: Format, turns: list[Message]) -> list[str]:
+    prefixes = [""] * len(turns)
+    users = [index for index, turn in enumerate(turns) if turn.role == "user"]
+    if turns and turns[0].role != "system":
+        prefixes[0] = getattr(form, f"first_{turns[0].role}_prefix")
+    if users and form.last_user_prefix:
+        prefixes[users[-1]] = form.last_user_prefix
+    return prefixes

@@ -1,0 +1,1 @@
+"""The names and forms of settings, in requests and in preset files alike."""

@@ -1,0 +1,56 @@
+"""Fields that would change the output and that Tapster does not implement."""
+
+from typing import Any
+
+from tapster.native.errors import RequestError
+from tapster.native.warn_once import warn_once
+from tapster.presets.fields.forms import Json
+
+EMPTY: tuple[Any, ...] = (0, "", [], {})
+_ONE = (*EMPTY, 1)
+
+# Each with the values at which it changes nothing. A program that sends these relies on them.
+REFUSED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "constrained output": {
+        **dict.fromkeys(("grammar", "grammar_string", "json_schema", "regex", "choice"), EMPTY),
+        **{f"guided_{kind}": EMPTY for kind in ("grammar", "json", "regex", "choice")},
+        "response_format": (*EMPTY, {"type": "text"}),
+    },
+    "tool calls": {
+        **dict.fromkeys(("tools", "functions"), EMPTY),
+        **dict.fromkeys(("tool_choice", "function_call"), (*EMPTY, "none", "auto")),
+    },
+    "several replies to one request": dict.fromkeys(("n", "n_cmpl", "best_of"), (1,)),
+    "images or audio": {
+        **dict.fromkeys(("images", "image_data", "audio"), EMPTY),
+        "modalities": (*EMPTY, ["text"]),
+    },
+    "LoRA adapters": {"lora": EMPTY},
+    "this field": {
+        **dict.fromkeys(("echo", "suffix", "n_indent", "response_fields"), EMPTY),
+        "post_sampling_probs": EMPTY,
+        "t_max_predict_ms": (0, -1),
+        "add_generation_prompt": (True,),
+        "chat_template": EMPTY,
+    },
+}
+# Frontends send these with every request, so a refusal would lock their users out.
+WARNED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("guidance_scale", "num_beams", "length_penalty"), _ONE),
+    "encoder_repetition_penalty": _ONE,
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"), EMPTY),
+    **dict.fromkeys(("penalty_alpha", "repetition_decay", "token_healing"), EMPTY),
+    **dict.fromkeys(("frmttriminc", "frmtrmblln", "frmtrmspch", "frmtadsnsp"), EMPTY),
+    **dict.fromkeys(("use_story", "use_memory", "use_authors_note", "use_world_info"), EMPTY),
+    **dict.fromkeys(("skew", "max_tokens_second"), EMPTY),
+}
+
+
+def check_unsupported(body: Json) -> None:
+    for feature, fields in REFUSED.items():
+        for name, neutral in fields.items():
+            if name in body and body[name] not in neutral:
+                raise RequestError(f"Tapster does not support {feature}", name)
+    for name, neutral in WARNED.items():
+        if name in body and body[name] not in neutral:
+            warn_once(f"Requests set {name}, which Tapster does not support. It has no effect.")

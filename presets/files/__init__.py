@@ -1,0 +1,1 @@
+"""What users keep in the data folder: characters, samplers, formats, cards and lorebooks."""

@@ -1,0 +1,134 @@
+"""The data folder over the shipped files, and a character with everything that it names."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from tapster.native.warn_once import warn_once
+from tapster.presets.fields.forms import Json
+from tapster.presets.files.cards import Card, read_card
+from tapster.presets.files.errors import BadFile
+from tapster.presets.files.lorebooks import LoreEntry, read_lorebook
+from tapster.presets.files.names import file_stem
+from tapster.presets.files.schema import Character, Format, nearest, read_sampling
+from tapster.presets.files.shelf import Shelf
+
+SHIPPED = Path(__file__).parents[1] / "shipped"
+# Files in characters/ that are nobody: one lies under every request, one under simple-proxy's.
+DEFAULT, SIMPLE_PROXY = "default", "simple-proxy"
+
+Item = TypeVar("Item")
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Preset:
+    label: str
+    character: Character
+    card: Card | None
+    lore: tuple[LoreEntry, ...]
+    format: Format | None
+    # By the names in `Request`. These win over a request's values, and those fill its gaps.
+    overrides: Json
+    defaults: Json
+
+
+class Library:
+    def __init__(self, folder: Path) -> None:
+        def folders(kind: str) -> list[Path]:
+            return [SHIPPED / kind, folder / kind]
+
+        self.folder = folder
+        self.characters = Shelf(folders("characters"), ".toml", Character.model_validate)
+        self.samplers = Shelf(folders("samplers"), ".toml", read_sampling)
+        self.formats = Shelf(folders("formats"), ".toml", Format.model_validate)
+        self.cards = Shelf(folders("cards"), ".json", read_card)
+        self.lorebooks = Shelf(folders("lorebooks"), ".json", read_lorebook)
+        self._last_good: dict[tuple[str, ...], Preset] = {}
+
+    @property
+    def shelves(self) -> dict[str, Shelf[Any]]:
+        kinds = ("characters", "cards", "lorebooks", "samplers", "formats")
+        return {kind: getattr(self, kind) for kind in kinds}
+
+    def cast(self) -> dict[str, Character]:
+        """The characters that can be chosen, by their files' stems."""
+        found = {}
+        for stem, path in self.characters.paths().items():
+            # The shelf has logged what is wrong with it.
+            with suppress(BadFile):
+                found[stem] = self.characters.read(path)
+        return {stem: found[stem] for stem in found if stem not in (DEFAULT, SIMPLE_PROXY)}
+
+    def preset(self, stems: Sequence[str]) -> Preset | None:
+        """The files that exist among these, each laid over the one before."""
+        paths = self.characters.paths()
+        layers = {stem: paths[stem] for stem in stems if stem in paths}
+        key = tuple(layers)
+        if not layers:
+            return None
+        try:
+            self._last_good[key] = self._resolve(layers)
+        except BadFile as error:
+            if key not in self._last_good:
+                raise
+            warn_once(f"{error} The last good version keeps serving.")
+        return self._last_good[key]
+
+    def _resolve(self, layers: dict[str, Path]) -> Preset:
+        files = {path: self.characters.read(path) for path in layers.values()}
+        overrides: Json = {}
+        defaults: Json = {}
+        card = None
+        formats: list[Format] = []
+        lore: list[LoreEntry] = []
+        for path, file in files.items():
+            sampler = _named(self.samplers, path, "sampler", file.sampler) if file.sampler else {}
+            winning = sampler | file.sampling
+            # A value that is marked as a default stops winning, wherever it was set before.
+            overrides = {
+                k: v
+                for k, v in (overrides | winning).items()
+                if k not in file.defaults or k in file.sampling
+            }
+            defaults |= file.defaults
+            card = _named(self.cards, path, "card", file.card) if file.card else card
+            formats = [
+                _named(self.formats, path, "format", name) for name in file.format
+            ] or formats
+            for name in file.lorebooks:
+                lore += _named(self.lorebooks, path, "lorebooks", name)
+        return Preset(
+            label=" + ".join(layers),
+            character=_layered(list(files.values())),
+            card=card,
+            lore=tuple(dict.fromkeys(lore)),
+            format=_layered(formats) if formats else None,
+            overrides=overrides,
+            defaults=defaults,
+        )
+
+
+def _named(shelf: Shelf[Item], asker: Path, key: str, name: str) -> Item:
+    paths = shelf.paths()
+    stem = file_stem(name.removesuffix(".toml").removesuffix(".json"))
+    if stem not in paths:
+        raise BadFile(asker, f"{key}: there is no {name!r}.{nearest(stem, paths)}")
+    return shelf.read(paths[stem])
+
+
+def _layered(layers: Sequence[Model]) -> Model:
+    merged, *later = layers
+    for layer in later:
+        given = {name: getattr(layer, name) for name in layer.model_fields_set}
+        for name, value in given.items():
+            if isinstance(value, BaseModel):
+                given[name] = _layered([getattr(merged, name), value])
+            elif name == "stop":
+                given[name] = (*getattr(merged, name), *value)
+        merged = merged.model_copy(update=given)
+    return merged

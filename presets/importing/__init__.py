@@ -1,0 +1,1 @@
+"""Recognises other programs' files and stores them."""

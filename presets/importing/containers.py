@@ -1,0 +1,121 @@
+"""Gets the JSON, and a portrait if there is one, out of a JSON, PNG or CHARX file."""
+
+import base64
+import io
+import json
+import zipfile
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+
+from PIL import Image, PngImagePlugin
+
+from tapster.presets.fields.forms import Json
+from tapster.presets.files.lenient import folded
+
+MOST_FILE_BYTES = 256 * 2**20
+MOST_INFLATED_BYTES = 32 * 2**20
+PngImagePlugin.MAX_TEXT_CHUNK = MOST_INFLATED_BYTES
+PngImagePlugin.MAX_TEXT_MEMORY = 3 * MOST_INFLATED_BYTES
+
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_IMAGE_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    container: str
+    document: Json
+    portrait: bytes | None = None
+
+
+def unpack(raw: bytes) -> Unpacked:
+    """Raises ValueError with the cause."""
+    # A CHARX may sit behind a picture, so the zip is looked for first.
+    if zipfile.is_zipfile(io.BytesIO(raw)):
+        return _from_charx(raw)
+    if raw.startswith(_PNG_SIGNATURE):
+        return _from_png(raw)
+    return Unpacked("JSON", _document(raw))
+
+
+def _document(raw: bytes) -> Json:
+    if len(raw) > MOST_INFLATED_BYTES:
+        raise ValueError(f"its JSON is over the limit of {MOST_INFLATED_BYTES >> 20} MiB")
+    try:
+        document = json.loads(raw)
+    except ValueError as error:
+        raise ValueError(f"it is not JSON, a PNG card or a CHARX file ({error})") from error
+    if not isinstance(document, dict):
+        raise ValueError("its JSON is not an object")
+    return document
+
+
+def _from_png(raw: bytes) -> Unpacked:
+    try:
+        with PngImagePlugin.PngImageFile(io.BytesIO(raw)) as image:
+            if image.width * image.height > (Image.MAX_IMAGE_PIXELS or 0):
+                raise ValueError(f"its picture, {image.width} by {image.height}, is too large")
+            chunks = {name.lower(): text for name, text in image.text.items()}
+            portrait = _as_png(image)
+    except _IMAGE_ERRORS as error:
+        raise ValueError(f"the PNG is damaged ({error})") from error
+    except ValueError as error:
+        limit = f"{MOST_INFLATED_BYTES >> 20} MiB"
+        raise ValueError(
+            f"the PNG is past a limit, which for a card is {limit}: {error}"
+        ) from error
+    encoded = chunks.get("ccv3") or chunks.get("chara")
+    if not encoded:
+        raise ValueError(
+            "the PNG holds no card. Some sites and apps strip it: get the original file"
+        )
+    # Some editors leave the padding off.
+    return Unpacked("PNG", _document(base64.b64decode(encoded + "==")), portrait)
+
+
+def _as_png(image: Image.Image, info: PngImagePlugin.PngInfo | None = None) -> bytes:
+    saved = io.BytesIO()
+    image.convert("RGBA").save(saved, "PNG", pnginfo=info)
+    return saved.getvalue()
+
+
+def _from_charx(raw: bytes) -> Unpacked:
+    try:
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            document = _document(_member(archive, "card.json"))
+            return Unpacked("CHARX", document, _icon(archive, document))
+    except KeyError as error:
+        raise ValueError("the zip holds no card.json") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise ValueError(f"the zip is damaged ({error})") from error
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    with archive.open(name) as member:
+        return member.read(MOST_INFLATED_BYTES + 1)
+
+
+def _icon(archive: zipfile.ZipFile, document: Json) -> bytes | None:
+    assets = folded(document.get("data")).get("assets")
+    icons = [
+        a
+        for a in map(folded, assets if isinstance(assets, list) else ())
+        if a.get("type") == "icon"
+    ]
+    for icon in sorted(icons, key=lambda icon: icon.get("name") != "main")[:1]:
+        # The card is worth having without its picture; the import's report says which it got.
+        with suppress(KeyError, *_IMAGE_ERRORS):
+            raw = _member(archive, str(icon.get("uri")).partition("://")[2])
+            with Image.open(io.BytesIO(raw), formats=["PNG", "JPEG", "WEBP", "GIF"]) as image:
+                return _as_png(image)
+    return None
+
+
+def png_card(document: Json, portrait: bytes | None) -> bytes:
+    info = PngImagePlugin.PngInfo()
+    encoded = base64.b64encode(json.dumps(document).encode()).decode()
+    for name in ("chara", "ccv3") if document.get("spec") == "chara_card_v3" else ("chara",):
+        info.add_text(name, encoded)
+    image = Image.open(io.BytesIO(portrait)) if portrait else Image.new("RGB", (400, 600), "grey")
+    return _as_png(image, info)

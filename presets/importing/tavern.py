@@ -1,0 +1,154 @@
+"""Converts SillyTavern's and simple-proxy-for-tavern's presets to our tables."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tapster.presets.fields import forms
+from tapster.presets.fields.aliases import NAMES, optional
+from tapster.presets.fields.forms import Json
+from tapster.presets.fields.unsupported import EMPTY, REFUSED, WARNED
+
+_SAMPLER_NAMES = {
+    "temp": "temperature",
+    "freq_pen": "frequency_penalty",
+    "presence_pen": "presence_penalty",
+    "dynatemp": "dynamic_temperature",
+    "min_temp": "dynatemp_low",
+    "max_temp": "dynatemp_high",
+    "encoder_rep_pen": "encoder_repetition_penalty",
+    "genamt": "max_tokens",
+}
+_NEUTRAL = WARNED | {name: values for fields in REFUSED.values() for name, values in fields.items()}
+# Labels, and switches for other backends' logs and quirks.
+_NO_SETTINGS = {"name", "quiet", "spaces_between_special_tokens", "macro", "activation_regex"}
+_PREFIXES = {
+    "input_sequence": "user_prefix",
+    "output_sequence": "assistant_prefix",
+    "system_sequence": "system_prefix",
+    "first_input_sequence": "first_user_prefix",
+    "last_input_sequence": "last_user_prefix",
+    "first_output_sequence": "first_assistant_prefix",
+    "last_output_sequence": "last_assistant_prefix",
+}
+_SUFFIXES = {
+    "input_suffix": "user_suffix",
+    "output_suffix": "assistant_suffix",
+    "system_suffix": "system_suffix",
+    "story_string_suffix": "story_suffix",
+}
+_INSTRUCT_OTHERS = {
+    *("wrap", "names", "names_behavior", "system_same_as_user", "stop_sequence"),
+    *("sequences_as_stop_strings", "story_string_prefix"),
+}
+_CONTEXT_KEYS = {"story_string", "example_separator", "chat_start", "names_as_stop_strings"}
+
+
+@dataclass
+class Converted:
+    table: Json = field(default_factory=dict)
+    no_effect: list[str] = field(default_factory=list)
+
+
+def _unused(preset: Json, used: set[str]) -> list[str]:
+    return [
+        name
+        for name, value in preset.items()
+        if name not in used | _NO_SETTINGS
+        and value not in _NEUTRAL.get(_SAMPLER_NAMES.get(name, name), EMPTY)
+    ]
+
+
+def sampler(preset: Json) -> Converted:
+    table = {_SAMPLER_NAMES.get(name, name): value for name, value in preset.items()}
+    table = {
+        name: value for name, value in table.items() if name in NAMES and value not in ("", [])
+    }
+    if "genamt" in preset and "max_length" in table:
+        # Beside genamt, SillyTavern means the context's size by it.
+        table["max_context_length"] = table.pop("max_length")
+    if "sampler_order" in table:
+        # SillyTavern stores an order for each backend. This one has a place for every sampler.
+        table = {
+            k: v
+            for k, v in table.items()
+            if k not in ("samplers", "sampler_priority", "temperature_last")
+        }
+    # Its biases are texts that SillyTavern tokenises, which a request may hold as they are.
+    biases = [entry for entry in table.get("logit_bias", ()) if isinstance(entry, dict)]
+    if biases:
+        table["logit_bias"] = {_bias_text(str(e.get("text"))): e.get("value", 0) for e in biases}
+    if isinstance(table.get("banned_tokens"), str):
+        table |= _bans(table.pop("banned_tokens"))
+    used = {name for name in preset if _SAMPLER_NAMES.get(name, name) in NAMES}
+    return Converted(table, _unused(preset, used))
+
+
+def _bias_text(text: str) -> str:
+    return text[1:-1] if text.startswith("{") and text.endswith("}") else f" {text.strip()}"
+
+
+def _bans(lines: str) -> Json:
+    """A line holds token ids in brackets, or a phrase with or without quotes."""
+    ids: list[int] = []
+    phrases = []
+    for line in filter(None, map(str.strip, lines.splitlines())):
+        with suppress(ValueError):
+            ids += forms.token_ids(forms.listed(json.loads(line)))
+            continue
+        phrases.append(line[1:-1] if line[0] == line[-1] == '"' else line)
+    return {"custom_token_bans": ids, "banned_strings": phrases}
+
+
+def _text(preset: Json, name: str) -> str:
+    return optional(preset, name, forms.text, "").replace("\r\n", "\n")
+
+
+def _switch(preset: Json, name: str, *, default: bool) -> bool:
+    return default if preset.get(name) == "" else optional(preset, name, forms.switch, default)
+
+
+def instruct(preset: Json) -> Converted:
+    wrap = "\n" if _switch(preset, "wrap", default=False) else ""
+    prefixes = _PREFIXES | {"story_string_prefix": "story_prefix"}
+    table: Json = {
+        ours: text + wrap for name, ours in prefixes.items() if (text := _text(preset, name))
+    }
+    table |= {ours: _text(preset, name) or wrap for name, ours in _SUFFIXES.items()}
+    if "story_string_prefix" not in preset:
+        # Before it had its own, the story was a system message.
+        table |= {
+            "story_prefix": table.get("system_prefix", ""),
+            "story_suffix": table["system_suffix"],
+        }
+    if _switch(preset, "system_same_as_user", default=False):
+        table |= {
+            "system_prefix": table.get("user_prefix", ""),
+            "system_suffix": table["user_suffix"],
+        }
+    older = "always" if _switch(preset, "names", default=False) else "force"
+    behaviour = _text(preset, "names_behavior").strip().lower() or older
+    table["names"] = {"none": "never", "force": "auto"}.get(behaviour, behaviour)
+    sequences = ["stop_sequence"]
+    sequences += _PREFIXES if _switch(preset, "sequences_as_stop_strings", default=True) else ()
+    lines = [
+        line.replace("{{name}}", "{{user}}" if "input" in name else "{{char}}")
+        for name in sequences
+        for line in _text(preset, name).split("\n")
+    ]
+    table["stop"] = list(dict.fromkeys(wrap + line for line in lines if line.strip()))
+    return Converted(table, _unused(preset, {*prefixes, *_SUFFIXES, *_INSTRUCT_OTHERS}))
+
+
+def context(preset: Json) -> Converted:
+    table: Json = {"story": _text(preset, "story_string")}
+    marks = {name: _text(preset, name) for name in ("example_separator", "chat_start")}
+    table |= {name: f"{text}\n" for name, text in marks.items() if text}
+    stops = (
+        list(filter(None, marks.values()))
+        if _switch(preset, "use_stop_strings", default=False)
+        else []
+    )
+    stops += ["{{user}}:"] if _switch(preset, "names_as_stop_strings", default=True) else []
+    table["stop"] = [f"\n{stop}" for stop in dict.fromkeys(stops)]
+    return Converted(table, _unused(preset, {*_CONTEXT_KEYS, "use_stop_strings"}))

@@ -1,0 +1,69 @@
+import asyncio
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tapster.native.engine import Engine
+from tapster.native.settings import CacheSettings, ModelSettings
+from tapster.presets.chat_template import ChatTemplate
+from tapster.presets.files.library import Library
+from tapster.presets.prompting import Prompter
+from tapster.presets.sandbox import Sandbox
+from tapster.proxy.dialects import openai
+from tapster.proxy.dialects.reading import read_request
+
+
+@pytest.fixture
+def samples():
+    folder = Path(__file__).parents[3] / "shared/samples"
+    if not folder.is_dir():
+        pytest.skip("other people's sample files are not beside the repository")
+    return folder
+
+
+@pytest.fixture(scope="package")
+def backend(tiny_model):
+    engine, sandbox = (
+        Engine(tiny_model(), "tiny", ModelSettings(threads=1), CacheSettings()),
+        Sandbox(),
+    )
+    yield engine, ChatTemplate(engine.info, sandbox)
+    sandbox.close()
+    engine.close()
+
+
+class Home:
+    """A data folder, and what becomes of requests there. One token is one byte."""
+
+    def __init__(self, folder, engine, template):
+        self.folder = folder
+        self.library = Library(folder)
+        self._prompter = Prompter(self.library, template, engine)
+        self._clock = 0
+
+    def write(self, place, content):
+        path = self.folder / place
+        path.parent.mkdir(parents=True, exist_ok=True)
+        text = json.dumps(content) if isinstance(content, dict) else content
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        # Two writes may fall within one tick of the file system's clock.
+        self._clock += 1
+        os.utime(path, (self._clock, self._clock))
+        return path
+
+    def prepare(self, *turns, **body):
+        if turns:
+            keys = ("role", "content", "name")
+            body["messages"] = [dict(zip(keys, turn, strict=False)) for turn in turns]
+        request = read_request(body, openai.DIALECT, "", chat="messages" in body)
+        return asyncio.run(self._prompter.prepare(request))
+
+    def prompt(self, *turns, **body):
+        return self.prepare(*turns, **body).request.prompt[0]
+
+
+@pytest.fixture
+def home(tmp_path, backend):
+    return Home(tmp_path / "data", *backend)
