@@ -20,7 +20,7 @@ from tapster.native.hardware import MIB, default_threads
 from tests.support.models import smol_model
 from tests.support.server import ServerProcess, events, tapster
 
-PROMPT_TOKENS, REPLY_TOKENS, CACHE_MIB = 512, 96, 256
+PROMPT_TOKENS, REPLY_TOKENS, CACHE_MIB = 512, 32, 256
 _RECORDED = Path(__file__).parents[1] / "tests/proxy/sillytavern_requests/text-llamacpp.json"
 Figures = dict[str, float]
 
@@ -99,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path)
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     options = parser.parse_args()
     model = options.model or smol_model()
     flags = ("-m", model, "-t", options.threads, "-c", 8192, "--cache-ram", CACHE_MIB)

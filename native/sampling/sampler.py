@@ -11,6 +11,7 @@ from tapster.native.errors import EngineError, RequestError
 from tapster.native.libllama.samplers import Candidates
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Sampling
+from tapster.native.sampling.cuts import Cut
 from tapster.native.sampling.penalties import Penalties
 from tapster.native.sampling.stages import build_stages
 
@@ -24,6 +25,8 @@ class Sampler:
         self._prompt, self._min_tokens, self._restarts = prompt, settings.min_tokens, 0
         self._stages = self._build(prompt, seed=self.seed)
         self._candidates = Candidates(vocabulary.size)
+        # Fresh arrays of this size cost more in page faults than the arithmetic does.
+        self._biased, self._punished = np.empty((2, vocabulary.size), np.float32)
         self._endings = np.array(sorted(vocabulary.endings), np.intp)
         self._tokens_until_end = settings.min_tokens
         self._bias = _bias_row(settings, vocabulary)
@@ -41,7 +44,7 @@ class Sampler:
         self._tokens_until_end = max(0, self._min_tokens - len(reply))
 
     def pick(self, logits: Logits, allows: Callable[[int], bool] | None = None) -> int:
-        row = logits + self._bias
+        row = np.add(logits, self._bias, out=self._biased)
         if self._tokens_until_end:
             self._tokens_until_end -= 1
             row[self._endings] = -np.inf
@@ -66,9 +69,15 @@ class Sampler:
         stages = self._stages
         if isinstance(stages[0], Penalties):
             # Ids still equal indexes here, which saves a pass over the vocabulary.
-            stages[0].apply_to_row(row := row.copy())
+            self._punished[:] = row
+            stages[0].apply_to_row(row := self._punished)
             stages = stages[1:]
-        self._candidates.fill(row)
+        if isinstance(stages[0], Cut):
+            kept = stages[0].survivors(row)
+            self._candidates.fill(row[kept], kept.astype(np.int32))
+            stages = stages[1:]
+        else:
+            self._candidates.fill(row)
         for stage in stages:
             stage.apply(self._candidates)
         return self._candidates.selected

@@ -6,10 +6,11 @@ from tapster.native.arrays import Tokens
 from tapster.native.libllama.samplers import LlamaSampler, c_strings
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Sampling, Stage
+from tapster.native.sampling.cuts import Cut, top_k, top_p
 from tapster.native.sampling.penalties import Penalties
 from tapster.native.sampling.shaping import Shaper, smooth, tail_free, top_a
 
-Step = Penalties | Shaper | LlamaSampler
+Step = Penalties | Cut | Shaper | LlamaSampler
 
 _MIROSTAT_SAMPLE = 100
 # Mirostat sets its own cut-off, so the other truncating samplers would fight it.
@@ -77,7 +78,7 @@ def _filter(name: Stage, settings: Sampling, seed: int) -> Step | None:
         case "top_n_sigma" if settings.top_n_sigma:
             return make("top_n_sigma", settings.top_n_sigma)
         case "top_k" if settings.top_k:
-            return make("top_k", settings.top_k)
+            return Cut(partial(top_k, k=settings.top_k))
         case "top_a" if settings.top_a:
             return Shaper(partial(top_a, a=settings.top_a), keep)
         case "tail_free" if settings.tail_free < 1:
@@ -85,7 +86,7 @@ def _filter(name: Stage, settings: Sampling, seed: int) -> Step | None:
         case "typical" if settings.typical < 1:
             return make("typical", settings.typical, keep)
         case "top_p" if settings.top_p < 1:
-            return make("top_p", settings.top_p, keep)
+            return Cut(partial(top_p, p=settings.top_p, min_keep=keep))
         case "min_p" if settings.min_p:
             return make("min_p", settings.min_p, keep)
         case "xtc" if settings.xtc_probability:

@@ -37,7 +37,8 @@ def _as_keys(value: Any) -> Any:
 
 
 def _as_role(value: Any) -> Any:
-    return {"0": "system", "1": "user", "2": "assistant"}.get(str(value), str(value).lower())
+    name = str(value).strip().lower().removesuffix(".0")
+    return {"0": "system", "1": "user", "2": "assistant"}.get(name, name)
 
 
 def _as_position(value: Any) -> Any:
@@ -110,7 +111,8 @@ def read_lorebook(document: Any) -> tuple[LoreEntry, ...]:
     book = folded(book.get("data")) if "entries" not in book else book
     entries = book.get("entries")
     if isinstance(entries, dict):
-        entries = list(entries.values())
+        # By their numbers, as JavaScript lists them, whatever order the file has.
+        entries = [entries[uid] for uid in sorted(entries, key=lambda uid: (len(uid), uid))]
     if not isinstance(entries, list):
         raise ValueError("it has no list of entries")
     read = (_entry(raw, book) for raw in entries if isinstance(raw, dict))

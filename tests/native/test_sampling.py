@@ -5,8 +5,10 @@ import pytest
 
 from tapster.native.errors import EngineError, RequestError
 from tapster.native.libllama.model import Model
+from tapster.native.libllama.samplers import Candidates, LlamaSampler
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Sampling
+from tapster.native.sampling.cuts import top_k, top_p
 from tapster.native.sampling.logprobs import with_logprobs
 from tapster.native.sampling.penalties import Penalties
 from tapster.native.sampling.sampler import Sampler
@@ -98,6 +100,24 @@ def test_mirostat_follows_its_target_surprise(sampler, version):
         return len(shares(sampler(mirostat=version, mirostat_tau=tau, top_k=1), logits, 500))
 
     assert 1 < 3 * variety(1.5) < variety(5)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_our_cuts_keep_what_llama_cpps_keep(seed):
+    chance = np.random.default_rng(seed)
+    logits = (chance.normal(size=3000) * chance.choice([0.1, 2, 8])).astype(np.float32)
+    logits[chance.integers(3000, size=100)] = -np.inf
+    k, p, keep = int(chance.integers(1, 2500)), float(chance.choice([0, 0.3, 0.95])), seed % 3 * 20
+
+    def theirs(*arguments):
+        candidates = Candidates(len(logits))
+        candidates.fill(logits)
+        LlamaSampler.make(*arguments).apply(candidates)
+        return set(candidates.ids.tolist())
+
+    assert set(top_k(logits, k).tolist()) == theirs("top_k", k)
+    # Sums round differently, which can move the edge by one token.
+    assert len(set(top_p(logits, p, keep).tolist()) ^ theirs("top_p", p, keep)) <= (p > 0)
 
 
 def test_adaptive_p_prefers_tokens_near_its_target(sampler):

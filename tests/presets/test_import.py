@@ -11,6 +11,7 @@ from PIL import Image
 
 from tapster.presets.files.cards import read_card
 from tapster.presets.files.errors import BadFile
+from tapster.presets.files.lorebooks import read_lorebook
 from tapster.presets.importing.importer import import_file
 from tapster.proxy.cli import main
 
@@ -244,3 +245,11 @@ def test_real_files_import_and_serve(home, samples):
     assert seraphina.request.prompt[0].endswith("creative):\n#### Seraphina:\n")
     assert seraphina.request.sampling.penalty_slope == 0.2
     assert home.prompt(("user", "Hi"), model="character/nora-bennett").endswith("#### Nora:\n")
+
+
+def test_a_lorebook_reads_alike_however_its_numbers_are_written():
+    entries = {"10": {"content": "b", "role": "2"}, "9": {"content": "a", "role": 1.0}}
+
+    read = read_lorebook({"entries": entries})
+
+    assert [(entry.content, entry.role) for entry in read] == [("a", "user"), ("b", "assistant")]
