@@ -68,6 +68,8 @@ class Scheduler:
         if job.lease:
             keep = self._mode(job) != "off" and not isinstance(outcome, EngineError)
             self.cache.close(job.lease, keep=keep)
+            # Whoever still holds the job must not keep blocks alive that the cache has dropped.
+            job.lease = None
 
     def _free_cells(self) -> int:
         return self.cache.capacity - sum(lease.goal_length for lease in self.running.values())

@@ -20,6 +20,12 @@ class _Call:
     genkey: str
     reply: Reply | None = None
     aborted: bool = False
+    # Takes the reply's place once it has ended, since a reply holds megabytes.
+    final_text: str = ""
+
+    @property
+    def text(self) -> str:
+        return self.reply.text if self.reply else self.final_text
 
 
 class Calls:
@@ -59,12 +65,12 @@ class Calls:
         if len(running) > 1 and not _genkey(body):
             return ""
         calls = running or self._matching(http, body, list(self._finished))
-        return calls[-1].reply.text if calls and calls[-1].reply else ""
+        return calls[-1].text if calls else ""
 
     def _sweep(self) -> list[_Call]:
         for call in [c for c in self._open if c.reply and c.reply not in self.service.active]:
             self._open.remove(call)
-            self._finished.append(call)
+            self._finished.append(_Call(call.caller, call.genkey, final_text=call.text))
         return self._open
 
     @staticmethod

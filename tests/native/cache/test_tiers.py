@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+import weakref
 
 import pytest
 
@@ -29,6 +30,18 @@ def test_chats_go_from_the_pool_to_ram_to_disk_and_come_back(rig, tmp_path):
         assert reply.usage.exact_tokens == 1500
         assert distance_from_cold(reply, cold) < NOISE
     assert list(tmp_path.glob("*.kv"))
+
+
+def test_a_dropped_chat_is_freed_although_its_reply_is_still_held(rig):
+    engine = rig(cache={"ram_mib": TWO_CHATS_MIB})
+    reply = engine.complete(chat("a", 15))
+    engine.save()
+    block = weakref.ref(engine.cache.store.entries[0].extents[0].block)
+
+    for name in "bcde":
+        engine.complete(chat(name, 15))
+
+    assert reply.done and block() is None
 
 
 def test_with_no_ram_and_no_disk_chats_that_fit_stay_in_the_pool(rig):
