@@ -109,19 +109,30 @@ def _toml(table: Json) -> bytes:
     return tomlkit.dumps(table).encode(errors="replace")
 
 
+def _target(folder: Path, place: str) -> Path:
+    """A file that the user named "Maren.toml" is the same as our "maren.toml"."""
+    wanted = folder / place
+    alike = (
+        path
+        for path in wanted.parent.glob("*")
+        if (file_stem(path.stem), path.suffix.lower()) == (wanted.stem, wanted.suffix)
+    )
+    return max(alike, default=wanted)
+
+
 def _store(imported: Imported, folder: Path, *, replace: bool) -> None:
     for place, data in imported.files.items():
-        target = folder / place
+        target = _target(folder, place)
         if not replace and target.exists() and target.read_bytes() != data:
             raise ValueError(
                 f"{target} exists and differs. Add --force to replace it, or --name NAME"
             )
     absent = {
-        place: data for place, data in imported.starter.items() if not (folder / place).exists()
+        place: data for place, data in imported.starter.items() if not _target(folder, place).exists()
     }
     imported.files |= absent
     for place, data in imported.files.items():
-        target = folder / place
+        target = _target(folder, place)
         target.parent.mkdir(parents=True, exist_ok=True)
         # A running server must never see half a file.
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:

@@ -253,3 +253,11 @@ def test_a_lorebook_reads_alike_however_its_numbers_are_written():
     read = read_lorebook({"entries": entries})
 
     assert [(entry.content, entry.role) for entry in read] == [("a", "user"), ("b", "assistant")]
+
+
+def test_an_import_does_not_hide_a_file_that_is_spelled_differently(home, take):
+    home.write("characters/Zoë 猫.toml", "[sampling]\nmax_tokens = 9")
+
+    take(FIELDS)
+
+    assert home.prepare(prompt="a", model="character/zoë-猫").request.max_tokens == 9

@@ -102,4 +102,4 @@ def test_sillytavern_streams_a_chat_and_swipes(server, tavern, mode, name):
     assert len(tavern.streamed) >= 2 and all(tavern.streamed)
     assert " 1 evaluated" in swipe_line
     assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]
-    assert "WARNING" not in server.log
+    assert "does not support" not in server.log

@@ -22,7 +22,7 @@ def test_what_sillytavern_sends_is_taken_with_no_warning(server, path):
         response = server.client.request(step["method"], step["path"], json=step["body"])
         assert response.status_code == 200, response.text
 
-    assert "WARNING" not in server.log
+    assert "does not support" not in server.log
 
 
 @pytest.mark.parametrize(

@@ -20,19 +20,19 @@ def test_a_deleted_word_is_forgotten_at_any_depth(rig):
     (word, *_) = engine.vocabulary.tokenize(" toothpaste")
 
     def prompt(depth, thing):
-        named = chatml("user", f"I put a {thing} on the table.")
+        named = chatml("user", f"The cube is made of {thing}. I put it on the table.")
         return "".join([*history[:-depth], named, *history[-depth:], question])
 
     for depth in (20, 4, 1):
-        before = engine.complete(prompt(depth, "toothpaste cube"), cache_mode="exact", owner="a")
-        after = engine.complete(prompt(depth, "cube"), owner="a")
-        cold = engine.complete(prompt(depth, "cube"), cache_mode="exact", owner="a")
+        before = engine.complete(prompt(depth, "toothpaste"), cache_mode="exact", owner="a")
+        after = engine.complete(prompt(depth, "something"), owner="a")
+        cold = engine.complete(prompt(depth, "something"), cache_mode="exact", owner="a")
 
         named, deleted, never = (np.exp(reply.logprobs[0, word]) for reply in (before, after, cold))
         assert after.usage.moved_tokens > 0 or depth == 1
-        assert deleted < max(2 * never, never + named / 20)
-        assert named > 10 * never
-        assert mean_kl(cold.logprobs, after.logprobs) < 0.1
+        assert deleted < 3 * never
+        assert named > 0.5 > 1000 * never
+        assert mean_kl(cold.logprobs, after.logprobs) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_a_dropped_chat_is_freed_although_its_reply_is_still_held(rig):
     engine = rig(cache={"ram_mib": TWO_CHATS_MIB})
     reply = engine.complete(chat("a", 15))
     engine.save()
-    block = weakref.ref(engine.cache.store.entries[0].extents[0].block)
+    block = weakref.ref(engine.cache.store.entries[0].extents[-1].block)
 
     for name in "bcde":
         engine.complete(chat(name, 15))
