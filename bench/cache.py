@@ -35,7 +35,9 @@ class Bench:
         return ("--model", model, "--ctx-size", CONTEXT, "--threads", self.threads)
 
     def ours(self, model: Path, folder: Path | None = None) -> ServerProcess:
-        return tapster(folder or Path(tempfile.mkdtemp(dir=self.scratch)), *self._flags(model))
+        # The peer's turn would be idle time to heal in, and healing would take the peer's cores.
+        flags = (*self._flags(model), "--no-heal")
+        return tapster(folder or Path(tempfile.mkdtemp(dir=self.scratch)), *flags)
 
     def peer(self, model: Path, setting: tuple[object, ...]) -> ServerProcess:
         return llama_server(self.scratch, *self._flags(model), *setting)
