@@ -128,7 +128,9 @@ def _store(imported: Imported, folder: Path, *, replace: bool) -> None:
                 f"{target} exists and differs. Add --force to replace it, or --name NAME"
             )
     absent = {
-        place: data for place, data in imported.starter.items() if not _target(folder, place).exists()
+        place: data
+        for place, data in imported.starter.items()
+        if not _target(folder, place).exists()
     }
     imported.files |= absent
     for place, data in imported.files.items():
