@@ -48,7 +48,7 @@ class Prompter:
         if preset:
             request = _with_preset(request, preset, scene)
             if scene.impersonation is None and _starts_a_turn(request, scene, preset):
-                prefix = expand(preset.character.reply_prefix, _names(scene))
+                prefix = expand(preset.character.reply_prefix, scene.names)
         if is_chat:
             is_open = request.messages[-1].role == "assistant"
             is_open = is_open and reply_rules.opens_reasoning(request.messages[-1].content)
@@ -133,10 +133,6 @@ def _name_speakers(scene: Scene, preset: Preset, stem: str | None, last_speaker:
     scene.user = scene.user or character.user or "User"
 
 
-def _names(scene: Scene) -> dict[str, str]:
-    return {"char": scene.char, "user": scene.user}
-
-
 def _with_preset(request: Request, preset: Preset, scene: Scene) -> Request:
     unsent = {name: value for name, value in preset.defaults.items() if name not in request.given}
     values = unsent | preset.overrides
@@ -144,7 +140,7 @@ def _with_preset(request: Request, preset: Preset, scene: Scene) -> Request:
     bans = (*request.sampling.banned_phrases, *values.get("banned_phrases", ()))
     format_stops = preset.format.stop if preset.format and request.messages else ()
     stops = (*request.stop, *values.get("stop", ()), *preset.character.stop, *format_stops)
-    names = [_names(scene)]
+    names = [scene.names]
     if scene.impersonation is not None:
         names.append({"char": scene.user, "user": scene.char})
     expanded = (expand(stop, pair) for pair in names for stop in stops)

@@ -1,6 +1,5 @@
 """The config file's keys, and how flags are laid over them."""
 
-import difflib
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from tapster.native.errors import StartupError
 from tapster.native.settings import CacheSettings, ModelSettings, Settings
+from tapster.presets.files.schema import nearest
 
 
 def _as_names(value: Any) -> Any:
@@ -136,8 +136,7 @@ def _explain_key(problem: ErrorDetails) -> str:
     for place, settings in homes.items():
         if key in settings.model_fields:
             return f"{key} belongs {place}."
-    nearest = difflib.get_close_matches(key, _TABLES.get(table, Config).model_fields, 1, 0)
-    return f"{where} is not a setting. The nearest is {nearest[0]}."
+    return f"{where} is not a setting.{nearest(key, _TABLES.get(table, Config).model_fields)}"
 
 
 def _explain_flag(problem: ErrorDetails) -> str:

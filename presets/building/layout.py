@@ -38,15 +38,12 @@ class Layout:
             return self._in_format(self.preset.format, examples, turns)
         return self._in_template(examples, turns)
 
-    def _names(self) -> dict[str, str]:
-        return {"char": self.scene.char, "user": self.scene.user}
-
     def _turns(self, history: Sequence[Message]) -> list[Message]:
         scene, character = self.scene, self.preset.character
         turns = list(history)
         if character.silent_message and turns and turns[-1].role == "assistant":
             turns.append(
-                Message(role="user", content=expand(character.silent_message, self._names()))
+                Message(role="user", content=expand(character.silent_message, self.scene.names))
             )
         # A message that is being continued stays last.
         end = len(turns) - self.continues
@@ -55,24 +52,19 @@ class Layout:
         turns = [turn for *_, turn in sorted(placed, key=lambda item: item[:2])]
         if scene.impersonation is not None:
             asked = scene.impersonation or character.impersonation_prompt
-            turns.append(Message(role="system", content=expand(asked, self._names())))
+            turns.append(Message(role="system", content=expand(asked, self.scene.names)))
         return turns
 
     def _story(self, story: str) -> str:
-        fields = dict.fromkeys(_STORY_FIELDS, "") | self.scene.story | self._names()
+        fields = dict.fromkeys(_STORY_FIELDS, "") | self.scene.story | self.scene.names
         return expand(
             story, {name: self.template.as_text(text) for name, text in fields.items()}
         ).strip()
 
     def _in_template(self, examples: Sequence[list[Message]], turns: list[Message]) -> str:
         # Shown as text: as real turns, the model would take them for things that were said.
-        speakers = {
-            "user": f"{self.scene.user}: ",
-            "assistant": f"{self.scene.char}: ",
-            "system": "",
-        }
         shown = [
-            "\n".join(["[Example chat]", *(speakers[turn.role] + turn.content for turn in example)])
+            "\n".join(["[Example chat]", *map(self.scene.labelled, example)])
             for example in examples
         ]
         story = "\n\n".join(filter(None, [self._story(DEFAULT_STORY), *shown]))
@@ -88,7 +80,7 @@ class Layout:
     def _in_format(
         self, form: Format, examples: Sequence[list[Message]], turns: list[Message]
     ) -> str:
-        names, story = self._names(), self._story(form.story)
+        names, story = self.scene.names, self._story(form.story)
         parts = [expand(form.story_prefix, names), story, form.story_suffix] if story else []
         for example in examples:
             parts.append(expand(form.example_separator, names))
@@ -112,11 +104,11 @@ class Layout:
         suffix: str = getattr(form, f"{turn.role}_suffix")
         header = self._header(form, turn.role, turn.name, prefix)
         content = turn.content.removeprefix(f"{turn.name}: ") if turn.name else turn.content
-        return header + self.template.as_text(content) + expand(suffix, self._names())
+        return header + self.template.as_text(content) + expand(suffix, self.scene.names)
 
     def _header(self, form: Format, role: Role, own_name: str, prefix: str) -> str:
         usual = {"user": self.scene.user, "assistant": self.scene.char, "system": "System"}
-        values = self._names() | {"name": own_name or usual[role]}
+        values = self.scene.names | {"name": own_name or usual[role]}
         values = {key: self.template.as_text(text) for key, text in values.items()}
         values["attributes"] = self.preset.character.reply_attributes
         header = expand(prefix or getattr(form, f"{role}_prefix"), values)

@@ -32,6 +32,14 @@ class Scene:
     # Set when the model is to write as the user; empty leaves the wording to the preset.
     impersonation: str | None = None
 
+    @property
+    def names(self) -> dict[str, str]:
+        return {"char": self.char, "user": self.user}
+
+    def labelled(self, message: Message) -> str:
+        speakers = {"user": f"{self.user}: ", "assistant": f"{self.char}: ", "system": ""}
+        return speakers[message.role] + message.content
+
 
 def names_in(text: str) -> tuple[str, str]:
     """The character and the user, as SillyTavern's default system prompt gives them."""

@@ -23,14 +23,13 @@ async def stage(
     count_tokens: Callable[[str], Awaitable[int]],
 ) -> None:
     character = preset.character
-    values = {"char": scene.char, "user": scene.user}
+    values = scene.names
     values["persona"] = expand(character.persona, values)
     scene.story["persona"] = values["persona"]
     post_history = expand(character.post_history, values)
     if card:
         post_history = _add_card(scene, card, values, character.system_prompt, post_history)
-    speakers = {"user": f"{scene.user}: ", "assistant": f"{scene.char}: ", "system": ""}
-    chat = [speakers[message.role] + message.content for message in scene.history]
+    chat = [scene.labelled(message) for message in scene.history]
     entries = (*(card.lore if card else ()), *preset.lore)
     fired = await activate(entries, chat, values, int(room * _LORE_SHARE), count_tokens)
     _place_lore(scene, fired)
