@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tapster.native.arrays import Tokens, shared_prefix_length
+from tapster.native.cache.echoes import Span, echoes, without
 from tapster.native.cache.matching import Match, WindowIndex
 from tapster.native.cache.plan import Plan, Run, Source, Tier
 
@@ -90,7 +91,20 @@ def _moved_runs(
             offers += _ranked(number, source, matches, shared[number], matched)
     if 2 * most_matched < remainder:
         return [], OTHER_CHAT if most_matched >= LEAST_SAVING else None
-    return _claim(sorted(offers), start, len(prompt)), None
+    runs = _claim(sorted(offers), start, len(prompt))
+    return without(
+        runs, echoes(prompt, _changes([offer[2] for offer in offers], start), runs)
+    ), None
+
+
+def _changes(matches: list[Match], start: int) -> list[Span]:
+    """The text that no source holds, ahead of each match."""
+    changes = []
+    for target, _, length in sorted(matches):
+        if target >= start:
+            changes.append((start, target))
+        start = max(start, target + length)
+    return changes
 
 
 def _ranked(

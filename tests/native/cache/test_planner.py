@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tapster.native.cache.checkpoints import checkpoints_for, thin_out
+from tapster.native.cache.echoes import MOST_TOKENS
 from tapster.native.cache.matching import anchors_of
 from tapster.native.cache.plan import Source, Tier
 from tapster.native.cache.planner import LATE_SEAM, OTHER_CHAT, SEAM, SMALL_SAVING, TAIL, plan_reuse
@@ -151,3 +152,16 @@ def test_checkpoints_follow_turn_ends_or_else_lines():
     assert (len(long), long[0], long[-4:]) == (16, 100, [5800, 5900, 6000, 6001])
     assert thin_out(long, 2) == [100, 6001]
     assert thin_out(long, 0) == [6001]
+
+
+@pytest.mark.parametrize("before", ["inserted", "edited"])
+def test_a_later_passage_that_repeats_a_change_is_evaluated_again(before):
+    fact, head, middle, end = words("fact", 10), chat("a", 2), chat("b", 4), chat("c", 8)
+    old = [*head, *([*fact, 1] if before == "edited" else []), *middle, *fact, 1, *end]
+    new = [*head, *fact, 2, *middle, *fact, 1, *end]
+    echo = len(new) - len(end) - 11
+
+    runs = plan(new, source(old)).runs
+
+    assert not any(run.target < echo + 11 and echo < run.end for run in runs)
+    assert len(new) - sum(run.length for run in runs) <= 11 + SEAM + TAIL + MOST_TOKENS
