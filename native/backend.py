@@ -1,11 +1,14 @@
 """What the proxy needs from anything that runs a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from tapster.native.events import Event
 from tapster.native.request import Request
+
+# Is told which share of a model has loaded.
+Report = Callable[[float], object]
 
 
 @dataclass(frozen=True)
@@ -17,14 +20,32 @@ class ModelInfo:
     bos: str
     eos: str
     control_spellings: tuple[str, ...]
+    # A remote server that lays a chat out itself, and writes its own tool calls.
+    takes_messages: bool = False
+    tokenizes: bool = True
+
+
+@dataclass(frozen=True)
+class CachedChat:
+    tokens: int
+    exact: int
+    place: str
+
+
+@dataclass(frozen=True)
+class Status:
+    # Labelled facts for people to read.
+    facts: tuple[tuple[str, str], ...]
+    chats: tuple[CachedChat, ...] = ()
 
 
 class Generation(Protocol):
-    async def prompt_text(self) -> str:
+    @property
+    def prompt_text(self) -> str:
         """The prompt as the model sees it, after any cut."""
 
     async def next_event(self) -> Event:
-        """Raises `TapsterError` if the reply failed. Losing the wait loses no event."""
+        """Raises `TapsterError` if the reply failed."""
 
     def cancel(self) -> None:
         """Stop early. The events still end with `Done`."""
@@ -34,8 +55,15 @@ class Backend(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
+    @property
+    def failure(self) -> str | None:
+        """Why it has stopped for good, if it has."""
+
     async def start(self, request: Request) -> Generation:
-        """Queue a request that holds a prompt, or raise `RequestError`."""
+        """Queue a request, or raise `RequestError`. It holds a prompt unless `takes_messages`."""
+
+    async def count_tokens(self, text: str, *, add_bos: bool) -> int:
+        """An estimate where the backend cannot tokenize."""
 
     async def tokenize(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:
         """With `add_bos`, the tokens are those that a prompt of this text evaluates."""
@@ -43,3 +71,10 @@ class Backend(Protocol):
     async def detokenize(self, tokens: Sequence[int]) -> str: ...
 
     async def pieces(self, tokens: Sequence[int]) -> list[bytes]: ...
+
+    async def status(self) -> Status: ...
+
+    async def forget(self, owner: str) -> None:
+        """Drops all that is cached for this owner."""
+
+    async def close(self) -> None: ...

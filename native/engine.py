@@ -1,25 +1,22 @@
-"""The local backend: one thread that owns the model and steps the scheduler."""
+"""One thread that owns the model and steps the scheduler."""
 
-import asyncio
 import logging
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
-from tapster.native.backend import ModelInfo
+from tapster.native.backend import CachedChat, ModelInfo, Report
 from tapster.native.chores import Chores
-from tapster.native.errors import EngineError, TapsterError, Unavailable
-from tapster.native.events import Event
+from tapster.native.errors import EngineError, Unavailable
 from tapster.native.job import Emit, Job
 from tapster.native.loader import Loaded, load
 from tapster.native.prompt import encode
 from tapster.native.request import Request
 from tapster.native.scheduler import Scheduler
-from tapster.native.settings import CacheSettings, ModelSettings
+from tapster.native.settings import EngineSpec
 
 log = logging.getLogger(__name__)
 
@@ -27,24 +24,17 @@ _SHUTTING_DOWN = "Tapster is shutting down."
 
 
 class Engine:
-    def __init__(
-        self,
-        path: Path,
-        name: str,
-        settings: ModelSettings,
-        cache_settings: CacheSettings,
-        cache_folder: Path | None = None,
-    ) -> None:
+    def __init__(self, spec: EngineSpec, report: Report) -> None:
         """Returns once the model is loaded, or raises `StartupError`."""
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._closed = False
-        self._heals = cache_settings.heal
+        self._heals = spec.cache.heal
         loading: Future[Loaded] = Future()
 
         def run() -> None:
             with ExitStack() as cleanup:
                 try:
-                    loading.set_result(load(path, settings, cache_settings, cache_folder, cleanup))
+                    loading.set_result(load(spec, cleanup, report))
                 except Exception as error:
                     loading.set_exception(error)
                 else:
@@ -53,11 +43,12 @@ class Engine:
         self._thread = threading.Thread(target=run, name="tapster-engine", daemon=True)
         self._thread.start()
         loaded = loading.result()
+        self._scheduler = loaded.scheduler
         self._vocabulary = vocabulary = loaded.vocabulary
         self.info = ModelInfo(
-            name=name,
+            name=spec.name,
             context=loaded.scheduler.cache.capacity,
-            parallel=settings.parallel,
+            parallel=spec.settings.parallel,
             chat_template=loaded.chat_template,
             bos=vocabulary.spelling(vocabulary.bos),
             eos=vocabulary.spelling(vocabulary.eos),
@@ -74,7 +65,7 @@ class Engine:
         chores = Chores(scheduler.cache, lambda: not self._inbox.empty(), heal=self._heals)
         pause: float | None = None
         last_busy = time.monotonic()
-        while self._receive(scheduler, pause):
+        while self._receive(pause):
             try:
                 if scheduler.busy:
                     scheduler.step()
@@ -90,10 +81,10 @@ class Engine:
         while scheduler.cache.write_next_entry():
             pass
 
-    def _receive(self, scheduler: Scheduler, pause: float | None) -> bool:
+    def _receive(self, pause: float | None) -> bool:
         with suppress(queue.Empty):
-            while (job := self._inbox.get(timeout=pause)) is not None:
-                scheduler.waiting.append(job)
+            while (action := self._inbox.get(timeout=pause)) is not None:
+                action()
                 pause = 0
             return False
         return True
@@ -103,49 +94,26 @@ class Engine:
         if self._closed:
             raise Unavailable(_SHUTTING_DOWN)
         job = Job(request, self._vocabulary, self.info.context, emit)
-        self._inbox.put(job)
+        self._inbox.put(lambda: self._scheduler.waiting.append(job))
         return job
 
-    async def start(self, request: Request) -> "LocalGeneration":
-        loop = asyncio.get_running_loop()
-        events: asyncio.Queue[Event | TapsterError] = asyncio.Queue()
+    def forget(self, owner: str) -> None:
+        forgotten = threading.Event()
+        self._inbox.put(lambda: self._scheduler.forget(owner))
+        self._inbox.put(forgotten.set)
+        forgotten.wait()
 
-        def emit(event: Event | TapsterError) -> None:
-            # A closed loop means that nobody is listening any more.
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        return LocalGeneration(self, await asyncio.to_thread(self.submit, request, emit), events)
-
-    async def tokenize(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:
-        return await asyncio.to_thread(
-            encode, [text], self._vocabulary, add_bos=add_bos, parse_special=parse_special
+    def cached_chats(self) -> tuple[CachedChat, ...]:
+        """Newest first. Read from outside the engine's thread, so that it never waits."""
+        return tuple(
+            CachedChat(len(entry.tokens), entry.exact, tier.name)
+            for entry, tier in self._scheduler.cache.store.placed()
+            if not entry.superseded
         )
 
-    async def detokenize(self, tokens: Sequence[int]) -> str:
-        return b"".join(await self.pieces(tokens)).decode(errors="replace")
+    def tokenize(self, text: str, add_bos: bool, parse_special: bool) -> list[int]:
+        return encode([text], self._vocabulary, add_bos=add_bos, parse_special=parse_special)
 
-    async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+    def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         self._vocabulary.check(tokens, "tokens")
-        return await asyncio.to_thread(list, map(self._vocabulary.piece, tokens))
-
-
-class LocalGeneration:
-    def __init__(
-        self, engine: Engine, job: Job, events: asyncio.Queue[Event | TapsterError]
-    ) -> None:
-        self._engine = engine
-        self._job = job
-        self._events = events
-
-    async def prompt_text(self) -> str:
-        return await self._engine.detokenize(self._job.prompt.tokens.tolist())
-
-    async def next_event(self) -> Event:
-        event = await self._events.get()
-        if isinstance(event, TapsterError):
-            raise event
-        return event
-
-    def cancel(self) -> None:
-        self._job.cancelled = True
+        return list(map(self._vocabulary.piece, tokens))

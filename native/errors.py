@@ -1,8 +1,12 @@
 """Errors whose message is meant for the user: the cause, the figures and the remedy."""
 
+from typing import Any
+
 
 class TapsterError(Exception):
-    pass
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Errors cross from the engine's process, and their constructors differ.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
 
 
 class StartupError(TapsterError):
@@ -11,6 +15,18 @@ class StartupError(TapsterError):
 
 class EngineError(TapsterError):
     """The engine failed while it worked on a valid request."""
+
+
+class NotANumber(EngineError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's output is not a number. The file may be damaged, or the KV cache type "
+            "too coarse for it: download it again, or use f16."
+        )
+
+
+class BackendError(TapsterError):
+    """Another server, which runs the model, failed or broke its protocol."""
 
 
 class Unavailable(TapsterError):
@@ -23,6 +39,14 @@ class RequestError(TapsterError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(f"{field}: {message}" if field else message)
         self.field = field
+
+
+class Refused(TapsterError):
+    """A caller is turned away, with this HTTP status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class PromptTooLong(RequestError):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Finish = Literal["eos", "stop", "length", "cancelled"]
+Finish = Literal["eos", "stop", "length", "cancelled", "calls"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,23 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Scores:
+    """The prompt's tokens. The first has no probability."""
+
+    tokens: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
+class CallPiece:
+    """A part of a tool call. Only a call's first piece has its id and name."""
+
+    index: int
+    arguments: str
+    id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     reply_tokens: int = 0
@@ -37,6 +54,8 @@ class Usage:
     exact_tokens: int = 0
     moved_tokens: int = 0
     evaluated_tokens: int = 0
+    # Where in the prompt the moved tokens stand, as starts and stops.
+    moved_spans: tuple[tuple[int, int], ...] = ()
     no_splice_reason: str | None = None
     queue_seconds: float = 0
     # From leaving the queue to the first token; `cache_seconds` is a part of it.
@@ -64,4 +83,5 @@ class Done:
     cut_tokens: int = 0
 
 
-Event = Progress | Text | Done
+Part = Text | CallPiece
+Event = Progress | Scores | Part | Done

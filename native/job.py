@@ -7,10 +7,11 @@ from collections.abc import Callable
 from tapster.native.arrays import Logits
 from tapster.native.cache.lease import Lease
 from tapster.native.errors import TapsterError
-from tapster.native.events import Done, Event, Finish, Progress, Text, Token, Usage
+from tapster.native.events import Done, Event, Finish, Progress, Scores, Text, Token, Usage
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.prompt import fit_prompt
 from tapster.native.request import Request
+from tapster.native.sampling.grammar import Grammar
 from tapster.native.sampling.logprobs import with_logprobs
 from tapster.native.sampling.phrase_guard import PhraseGuard
 from tapster.native.sampling.sampler import Sampler
@@ -25,9 +26,16 @@ class Job:
         self.request = request
         self.emit = emit
         self.prompt = fit_prompt(request, vocabulary, context)
-        self.sampler = Sampler(request.sampling, vocabulary, self.prompt.tokens, context)
+        self._grammar = Grammar(request.constraint, vocabulary) if request.constraint else None
+        self.sampler = Sampler(
+            request.sampling, vocabulary, self.prompt.tokens, context, self._grammar
+        )
+        self._markup = self._grammar.markup_tokens if self._grammar else frozenset()
+        first = int(self.prompt.tokens[0])
+        self._scores = [Token(first, vocabulary.piece(first))]
         room = context - len(self.prompt.tokens)
         self.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
+        self.max_tokens *= not request.is_draft
         self.lease: Lease | None = None
         self.cancelled = False
         self._reply: list[int] = []
@@ -61,16 +69,25 @@ class Job:
         cached = lease.exact_tokens + lease.moved_tokens
         self.emit(Progress(lease.prompt_length, cached, lease.length, seconds))
 
+    def score(self, logits: Logits) -> Finish | None:
+        """Takes the logits that come before the prompt's next token."""
+        self._scores.append(self._described(int(self.prompt.tokens[len(self._scores)]), logits))
+        return None
+
     def accept(self, logits: Logits) -> Finish | None:
         """Samples and sends one token. Returns why the reply ends, if it does."""
         assert self.lease
         if self._prompt_done is None:
             self._prompt_done = time.perf_counter()
+            if self.request.score_prompt:
+                self.emit(Scores(tuple(self._scores)))
+        if self._grammar and self._grammar.is_complete:
+            return "eos"
         if not self.max_tokens:
             return "length"
         token = self.sampler.pick(logits, self._guard.allows if self._guard else None)
         self._reply.append(token)
-        if token in self._vocabulary.endings and self.request.stop_at_eos:
+        if token in self._vocabulary.endings and (self.request.stop_at_eos or self._grammar):
             self._write_held()
             if self._text.stop:
                 return "stop"
@@ -88,6 +105,8 @@ class Job:
             self._write(self._guard.release(everything=self.reply_tokens == self.max_tokens))
         if self._text.stop:
             return "stop"
+        if self._grammar and self._grammar.is_complete:
+            return "eos"
         if self.reply_tokens == self.max_tokens:
             return "length"
         self.lease.append(token)
@@ -99,7 +118,8 @@ class Job:
         return with_logprobs(token, logits, self.request.logprobs, self._vocabulary)
 
     def _is_visible(self, token: int) -> bool:
-        return self.request.show_special or token not in self._vocabulary.controls
+        is_hidden = token in self._vocabulary.controls and token not in self._markup
+        return self.request.show_special or not is_hidden
 
     def _visible_piece(self, token: int) -> bytes:
         return self._vocabulary.piece(token) if self._is_visible(token) else b""
@@ -140,6 +160,7 @@ class Job:
             exact_tokens=self.lease.exact_tokens,
             moved_tokens=self.lease.moved_tokens,
             evaluated_tokens=self.lease.evaluated_tokens,
+            moved_spans=self.lease.moved_spans,
             no_splice_reason=self.lease.no_splice_reason,
             queue_seconds=self._admitted - self._queued,
             prompt_seconds=prompt_done - self._admitted,

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tapster.native import hardware, reuse
+from tapster.native.backend import Report
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.checkpoints import checkpoints_for
 from tapster.native.cache.disk import Disk
@@ -20,13 +20,15 @@ from tapster.native.cache.span_pool import BLOCK_CELLS, SpanPool, sequences_need
 from tapster.native.cache.store import Store
 from tapster.native.errors import StartupError
 from tapster.native.hardware import MIB
+from tapster.native.hf_vocabulary import HfVocabulary
 from tapster.native.libllama import library
 from tapster.native.libllama.context import Context, Slice
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.padding import FAST_BATCH, Padding
 from tapster.native.scheduler import Scheduler
-from tapster.native.settings import CacheSettings, ModelSettings
+from tapster.native.settings import CacheSettings, EngineSpec, ModelSettings
+from tapster.native.split_files import parts_of
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,15 @@ _DEFAULT_CONTEXT = 8192
 _DISK_FORMAT = 1
 _BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5}
 _FEWEST_BITS = 4.5
-_SPEED_ONLY = {"threads", "threads_batch", "gpu_layers", "batch_size", "ubatch_size", "parallel"}
+_SPEED_ONLY = {
+    "rpc_servers",
+    "threads",
+    "threads_batch",
+    "gpu_layers",
+    "batch_size",
+    "ubatch_size",
+    "parallel",
+}
 
 
 @dataclass(frozen=True)
@@ -45,26 +55,23 @@ class Loaded:
     chat_template: str | None
 
 
-def load(
-    path: Path,
-    settings: ModelSettings,
-    cache_settings: CacheSettings,
-    cache_folder: Path | None,
-    cleanup: ExitStack,
-) -> Loaded:
+def load(spec: EngineSpec, cleanup: ExitStack, report: Report | None = None) -> Loaded:
     """Call it on the thread that will step the scheduler. `cleanup` frees everything."""
+    path, settings, cache_settings = spec.path, spec.settings, spec.cache
+    if settings.rpc_servers:
+        library.add_rpc_servers(settings.rpc_servers)
     outline = Model(path, weights=False)
-    vocabulary = Vocabulary(outline)
+    vocabulary = HfVocabulary(outline, spec.tokenizer) if spec.tokenizer else Vocabulary(outline)
     # Other threads may still be counting tokens when the engine closes.
     weakref.finalize(vocabulary, outline.close).atexit = False
     context_size = _context_size(outline, settings)
     threads = settings.threads or hardware.default_threads()
     settings = settings.model_copy(update={"ctx_size": context_size, "threads": threads})
-    model, context = _place(path, outline, settings, context_size, cleanup)
+    model, context = _place(path, outline, settings, context_size, cleanup, report)
 
     ram_mib = cache_settings.ram_mib
     ram = hardware.default_ram_budget() if ram_mib is None else int(ram_mib * MIB)
-    disk = _open_disk(cache_folder, path, settings, cache_settings, cleanup)
+    disk = _open_disk(spec.cache_folder, path, settings, cache_settings, cleanup)
     ban = reuse.splice_ban(model, context, settings)
     pool: SpanPool | SnapshotPool
     if reuse.checkpoint_reason(model, settings):
@@ -93,7 +100,12 @@ def _context_size(outline: Model, settings: ModelSettings) -> int:
 
 
 def _place(
-    path: Path, outline: Model, settings: ModelSettings, context_size: int, cleanup: ExitStack
+    path: Path,
+    outline: Model,
+    settings: ModelSettings,
+    context_size: int,
+    cleanup: ExitStack,
+    report: Report | None,
 ) -> tuple[Model, Context]:
     footprint = _footprint(path, outline, settings, context_size)
     gpus = library.gpus()
@@ -111,7 +123,7 @@ def _place(
     while True:
         try:
             with library.buffer_sizes() as sizes:
-                placed = _allocate(path, layers, settings, context_size, cleanup)
+                placed = _allocate(path, layers, settings, context_size, cleanup, report)
             break
         except StartupError:
             # The footprint is an estimate.
@@ -126,10 +138,15 @@ def _place(
 
 
 def _allocate(
-    path: Path, layers: int, settings: ModelSettings, context_size: int, cleanup: ExitStack
+    path: Path,
+    layers: int,
+    settings: ModelSettings,
+    context_size: int,
+    cleanup: ExitStack,
+    report: Report | None,
 ) -> tuple[Model, Context]:
     with ExitStack() as attempt:
-        model = Model(path, gpu_layers=layers)
+        model = Model(path, gpu_layers=layers, report=report)
         attempt.callback(model.close)
         if not model.writes_text:
             raise StartupError(f"{path} does not write text token by token. Use a chat model.")
@@ -172,10 +189,7 @@ def _check_learned_positions(model: Model, context_size: int) -> None:
 
 
 def _parts(path: Path) -> list[Path]:
-    split = re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", path.name)
-    if not split:
-        return [path]
-    return [path.with_name(f"{split[1]}-{n + 1:05}{split[2]}") for n in range(int(split[3]))]
+    return [path.with_name(name) for name in parts_of(path.name)]
 
 
 def _footprint(
@@ -201,7 +215,8 @@ def _open_disk(
     if folder is None or not cache_settings.disk_mib:
         return None
     files = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in _parts(path)]
-    identity = (_DISK_FORMAT, library.VERSION, files, settings.model_dump(exclude=_SPEED_ONLY))
+    matters = settings.model_dump(include=ModelSettings.model_fields.keys() - _SPEED_ONLY)
+    identity = (_DISK_FORMAT, library.VERSION, files, matters)
     fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
     try:
         disk = Disk(folder, fingerprint, int(cache_settings.disk_mib * MIB))

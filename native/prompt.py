@@ -64,7 +64,7 @@ def _cut_oldest(tokens: Tokens, request: Request, vocabulary: Vocabulary, contex
         return Prompt(tokens)
     head = np.array(encode([request.memory], vocabulary, add_bos=request.add_bos), np.int32)
     if len(head) >= room:
-        limit = min(context, request.context_limit or context)
+        limit = request.usable(context)
         if len(tokens) < limit:
             return Prompt(tokens)
         raise PromptTooLong(len(head), limit, "The memory alone")

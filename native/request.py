@@ -64,16 +64,47 @@ class Sampling(Frozen):
     order: Annotated[tuple[Stage, ...], Field(max_length=32)] = DEFAULT_ORDER
     seed: Annotated[int, Field(ge=0, lt=2**32 - 1)] | None = None
     # A bias of None bans the token.
-    logit_bias: tuple[tuple[Piece, Offset | None], ...] = ()
+    logit_bias: Annotated[tuple[tuple[Piece, Offset | None], ...], Field(max_length=2**18)] = ()
     banned_phrases: Annotated[tuple[Phrase, ...], Field(max_length=16384)] = ()
     ban_eos: bool = False
     min_tokens: Count = 0
 
 
+class Constraint(Frozen):
+    kind: Literal["gbnf", "json", "regex", "choice", "lark"]
+    # A schema, and a list of choices, as JSON text.
+    source: Annotated[str, Field(max_length=2**20)]
+    # The request field to blame if it does not compile.
+    field: str
+    # Text that the model may write with control tokens, which are otherwise banned.
+    markup: tuple[str, ...] = ()
+
+
+class Tool(Frozen):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+    description: str = ""
+    parameters: dict[str, Any]
+
+
+class Call(Frozen):
+    id: str
+    name: str
+    # As JSON text.
+    arguments: str
+
+
 class Message(Frozen):
-    role: Role
+    role: Role | Literal["tool"]
     content: str
+    # The speaker's, or for a tool's result the tool's.
     name: str = ""
+    calls: tuple[Call, ...] = ()
+    # For a tool's result.
+    call_id: str = ""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.role != "tool" and not self.calls
 
 
 class Request(Frozen):
@@ -100,12 +131,29 @@ class Request(Frozen):
     reasoning_apart: bool = True
     # How many alternatives to list beside each token; None lists no probabilities at all.
     logprobs: Annotated[int, Field(ge=0, le=1000)] | None = None
+    # Also gives each prompt token's probability.
+    score_prompt: bool = False
+    constraint: Constraint | None = None
+    tools: Annotated[tuple[Tool, ...], Field(max_length=1024)] = ()
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    # With "required", the only tool that may be called.
+    named_tool: str = ""
+    parallel_calls: bool = True
     cache_mode: CacheMode | None = None
+    # Requests of one batch wait for each other, so that what they share is evaluated once.
+    batch: str = ""
+    # The batch has other prompts, which are no versions of this one.
+    is_one_of_many: bool = False
+    # Text that is still being typed: evaluated only while nothing else runs.
+    is_draft: bool = False
     # Requests share cached text only when their owners are equal.
     owner: str = ""
 
+    def usable(self, context: int) -> int:
+        return min(context, self.context_limit or context)
+
     def prompt_room(self, context: int) -> int:
         """The length to cut a prompt to. The reply gets at most half of the context."""
-        limit = min(context, self.context_limit or context)
+        limit = self.usable(context)
         reply = min(256, limit // 8) if self.max_tokens is None else self.max_tokens
         return limit - max(1, min(reply, limit // 2))

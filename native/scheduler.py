@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from tapster.native.arrays import Logits
+from tapster.native.arrays import Logits, shared_prefix_length
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.lease import Lease
 from tapster.native.errors import EngineError, TapsterError
@@ -11,12 +11,15 @@ from tapster.native.events import Finish
 from tapster.native.job import Job
 from tapster.native.libllama.context import Slice
 from tapster.native.pace import Pace
+from tapster.native.padding import FAST_BATCH
 from tapster.native.request import CacheMode
 
 # Cells set aside for a reply when it starts or resumes, so that few need parking.
 _HEADROOM = 128
 # How long a running stream may wait for another request's slice of prompt.
 _SHARED_STEP_SECONDS = 0.25
+# A shorter prefix is evaluated again faster than it is waited for.
+_SHORTEST_SHARED = 8
 
 
 class Scheduler:
@@ -54,7 +57,15 @@ class Scheduler:
         for job in (*self.running, *self.waiting):
             self._retire(job, error)
 
+    def forget(self, owner: str) -> None:
+        for job in [job for job in (*self.running, *self.waiting) if job.request.owner == owner]:
+            self._retire(job, "cancelled")
+        self.cache.forget(owner)
+
     def _drop_cancelled(self) -> None:
+        if any(not job.request.is_draft for job in self.waiting):
+            for job in self.running:
+                job.cancelled |= job.request.is_draft
         for job in [job for job in (*self.running, *self.waiting) if job.cancelled]:
             self._retire(job, "cancelled")
 
@@ -67,6 +78,7 @@ class Scheduler:
             job.finish(outcome)
         if job.lease:
             keep = self._mode(job) != "off" and not isinstance(outcome, EngineError)
+            job.lease.entry.is_draft = job.request.is_draft
             self.cache.close(job.lease, keep=keep)
             # Whoever still holds the job must not keep blocks alive that the cache has dropped.
             job.lease = None
@@ -83,8 +95,12 @@ class Scheduler:
         self.cache.make_room(self._free_cells())
 
     def _admit_waiting(self) -> None:
-        while self.waiting and len(self.running) < self._parallel:
-            job, room = self.waiting[0], self._free_cells()
+        for job in sorted(self.waiting, key=lambda job: job.request.is_draft):
+            if len(self.running) >= (1 if job.request.is_draft else self._parallel):
+                return
+            if self._awaits_shared_prefix(job):
+                continue
+            room = self._free_cells()
             length = job.lease.goal_length if job.lease else len(job.prompt.tokens)
             headroom = sum(
                 min(_HEADROOM, other.max_tokens - other.reply_tokens)
@@ -92,18 +108,35 @@ class Scheduler:
             )
             if self.running and length + headroom > room:
                 return
-            self.waiting.popleft()
+            self.waiting.remove(job)
             try:
                 self.running[job] = self._open(job, room)
             except Exception as error:
                 job.emit(EngineError(f"The cache failed: {error}"))
                 raise
 
+    def _awaits_shared_prefix(self, job: Job) -> bool:
+        if not job.request.batch or job.lease or not self._reuses(job):
+            return False
+        shared = {
+            lease: shared_prefix_length(job.prompt.tokens[:-1], other.prompt.tokens[:-1])
+            for other, lease in self.running.items()
+            if other.request.batch == job.request.batch
+        }
+        leader = max(shared, key=lambda lease: (shared[lease], lease.length), default=None)
+        if leader is None or shared[leader] < _SHORTEST_SHARED:
+            return False
+        return not self.cache.share_prefix(leader, shared[leader])
+
+    def _reuses(self, job: Job) -> bool:
+        # The cache holds no logits to score a prompt with.
+        return self._mode(job) != "off" and not job.request.score_prompt
+
     def _open(self, job: Job, room: int) -> Lease:
         if job.lease:
             self.cache.resume(job.lease, room)
         else:
-            prompt, owner, reuse = job.prompt.tokens, job.request.owner, self._mode(job) != "off"
+            prompt, owner, reuse = job.prompt.tokens, job.request.owner, self._reuses(job)
             ban = self._splice_ban(job)
             job.begin(lambda: self.cache.open(prompt, owner, room, reuse=reuse, splice_ban=ban))
             job.report_progress()
@@ -123,17 +156,21 @@ class Scheduler:
             return "the request fixes a seed"
         if mode == "auto" and sampling.temperature == 0:
             return "the request has temperature 0"
+        if mode == "auto" and job.request.is_one_of_many:
+            return "the prompts of a batch are not one chat"
         return None
 
     def _fill_batch(self) -> dict[Job, Slice]:
         batch = {
-            job: lease.next_slice(1)
+            job: lease.next_token()
             for job, lease in self.running.items()
-            if job.is_writing and lease.tokens_to_evaluate == 1
+            if (lease.tokens_to_evaluate == 1 if job.is_writing else job.request.score_prompt)
         }
         room = self._context.batch_size - len(batch)
         if batch:
             room = min(room, self._shared_pace.tokens)
+        elif any(job.request.is_draft for job in self.running):
+            room = min(room, max(FAST_BATCH, self._shared_pace.tokens))
         reading = [(job, lease) for job, lease in self.running.items() if job not in batch]
         # The prompt with the least left goes first, so a swipe never waits for a cold chat.
         for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
@@ -150,17 +187,18 @@ class Scheduler:
         return logits
 
     def _record(self, job: Job, part: Slice, logits: Logits | None) -> None:
-        self.cache.advance(self.running[job], len(part.tokens))
+        lease = self.running[job]
+        self.cache.advance(lease, len(part.tokens))
         if not job.is_writing:
             job.report_progress()
         if logits is None:
             return
         outcome: Finish | EngineError | None
         try:
-            outcome = job.accept(logits)
+            outcome = job.accept(logits) if lease.prompt_is_read else job.score(logits)
         except EngineError as error:
             outcome = error
         if outcome:
             self._retire(job, outcome)
-        elif (lease := self.running[job]).length >= lease.goal_length:
+        elif lease.length >= lease.goal_length:
             self.cache.rewind(lease)

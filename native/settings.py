@@ -1,5 +1,7 @@
 """How a model is loaded and how much the cache may keep. Names follow llama-server's flags."""
 
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -15,6 +17,14 @@ def _as_word(value: Any) -> Any:
 
 def _as_layers(value: Any) -> Any:
     return "all" if value in (-1, "-1") else _as_word(value)
+
+
+def as_list(value: Any) -> Any:
+    """A list, or text with commas. Empty entries are left out."""
+    items = value.split(",") if isinstance(value, str) else value
+    if not (isinstance(items, list) and all(isinstance(item, str | int) for item in items)):
+        return value
+    return [text for item in items if (text := str(item).strip())]
 
 
 Word = BeforeValidator(_as_word)
@@ -70,6 +80,7 @@ class ModelSettings(Settings):
     yarn_attn_factor: Positive | None = None
     yarn_beta_fast: Positive | None = None
     yarn_beta_slow: Positive | None = None
+    rpc_servers: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
 
     @model_validator(mode="after")
     def _one_rope_scale(self) -> "ModelSettings":
@@ -83,3 +94,22 @@ class CacheSettings(Settings):
     heal: bool = True
     ram_mib: Annotated[float, Field(ge=0)] | None = None
     disk_mib: Annotated[float, Field(ge=0)] = 8192
+
+
+@dataclass(frozen=True)
+class TokenizerFile:
+    """A tokenizer.json, and the spellings of its first and last token if they are known."""
+
+    path: Path
+    bos: str = ""
+    eos: str = ""
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    path: Path
+    name: str
+    settings: ModelSettings
+    cache: CacheSettings = field(default_factory=CacheSettings)
+    cache_folder: Path | None = None
+    tokenizer: TokenizerFile | None = None

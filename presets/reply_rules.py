@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from tapster.native.events import Text, Token
+from tapster.native.events import CallPiece, Part, Text, Token
 from tapster.native.phrases import Phrases
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -15,20 +15,21 @@ _SHORTEST_KEPT = 7
 
 
 class Rule(Protocol):
-    def feed(self, part: Text) -> list[Text]: ...
+    def feed(self, part: Text) -> Sequence[Part]: ...
 
-    def flush(self) -> list[Text]: ...
+    def flush(self) -> Sequence[Part]: ...
 
 
 class RuleChain:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
 
-    def run(self, parts: list[Text], *, last: bool) -> list[Text]:
+    def run(self, parts: list[Part], *, last: bool) -> list[Part]:
         for rule in self._rules:
-            parts = [made for part in parts for made in rule.feed(part)]
+            fed = (rule.feed(part) if isinstance(part, Text) else [part] for part in parts)
+            parts = [made for outcome in fed for made in outcome]
             parts += rule.flush() if last else []
-        return [part for part in parts if part.text or part.tokens]
+        return [part for part in parts if isinstance(part, CallPiece) or part.text or part.tokens]
 
 
 def opens_reasoning(prompt: str) -> bool:
@@ -45,6 +46,8 @@ class Reasoning:
         self._after_tag = False
 
     def feed(self, part: Text) -> list[Text]:
+        if part.is_reasoning:
+            return [part] if self._keep else []
         self._held += part.text
         start = self._held.lstrip()
         if self._state == "undecided" and start.startswith(_OPEN):

@@ -25,10 +25,15 @@ def without_system(messages: Sequence[Message]) -> list[Message]:
 
 
 def _merged(messages: Sequence[Message]) -> list[Message]:
-    return [
-        Message(role=role, content="\n\n".join(message.content for message in group))
-        for role, group in groupby(messages, lambda message: message.role)
-    ]
+    merged: list[Message] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        turns = list(group)
+        if role != "tool":
+            text = "\n\n".join(turn.content for turn in turns if turn.content or turn.is_plain)
+            calls = tuple(call for turn in turns for call in turn.calls)
+            turns = [Message(role=role, content=text, calls=calls)]
+        merged += turns
+    return merged
 
 
 # From the least change to the most.

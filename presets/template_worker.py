@@ -1,9 +1,13 @@
 """The process that runs chat templates: one JSON line in, one out, until its pipe closes."""
 
 import json
+import os
+import queue
 import re
 import signal
 import sys
+import threading
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -11,6 +15,8 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+_MOST_BYTES = 2**30
+_MOST_CHARACTERS = 2**25
 # These only mark the assistant's text for training.
 _GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
 
@@ -37,12 +43,31 @@ def _compile(source: str) -> Template:
     )
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _limit_memory() -> None:
+    # Windows has no such limit, and macOS refuses it; there the time limit stands alone.
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
+
+
+def _exit_with_parent(lines: queue.SimpleQueue[str]) -> None:
     for line in sys.stdin:
-        source, variables = json.loads(line)
+        lines.put(line)
+    os._exit(0)
+
+
+def main() -> None:
+    _limit_memory()
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_exit_with_parent, args=(lines,), daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    while True:
+        source, variables = json.loads(lines.get())
         try:
             answer = {"text": _compile(source).render(variables)}
+            if len(answer["text"]) > _MOST_CHARACTERS:
+                answer = {"error": f"it wrote over {_MOST_CHARACTERS:,} characters"}
         except Exception as error:
             # A template can raise anything, and the caller is told what it was.
             answer = {"error": str(error) or type(error).__name__}

@@ -1,31 +1,34 @@
 """Who may call: the Host, Origin and key rules."""
 
-import hashlib
 import ipaddress
 import secrets
 import socket
 from collections.abc import Callable
 
-from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tapster.native.errors import Refused
 from tapster.proxy.config import Config
+from tapster.proxy.inspection import LAST_PROMPT_PATH
+from tapster.proxy.keys import Keys
+from tapster.webui import paths
 
-Rule = Callable[[str, Headers], HTTPException | None]
+Rule = Callable[[HTTPConnection], Refused | None]
 _OPEN_PATH = "/health"
 
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, rule: Rule, refuse: Callable[[str, Exception], Response]
+        self, app: ASGIApp, rule: Rule, refuse: Callable[[HTTPConnection, Exception], Response]
     ) -> None:
         self._app, self._rule, self._refuse = app, rule, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._rule(scope["path"], Headers(scope=scope))
-        await (self._refuse(scope["path"], error) if error else self._app)(scope, receive, send)
+        connection = HTTPConnection(scope)
+        error = self._rule(connection)
+        await (self._refuse(connection, error) if error else self._app)(scope, receive, send)
 
 
 def browser_rule(config: Config) -> Rule:
@@ -34,17 +37,22 @@ def browser_rule(config: Config) -> Rule:
     own = {"localhost", machine, f"{machine}.local", config.host.lower()}
     names = own | set(map(_host_name, config.allowed_hosts))
 
-    def rule(_: str, headers: Headers) -> HTTPException | None:
-        host = headers.get("host", "localhost").lower()
+    def rule(connection: HTTPConnection) -> Refused | None:
+        host = connection.headers.get("host", "localhost").lower()
         name = _host_name(host)
         if not ("*" in names or name in names or _is_address(name)):
-            return HTTPException(403, f"The host {name!r} is unknown. Add it to allowed_hosts.")
-        origin = headers.get("origin", f"http://{host}").lower()
-        allowed = (f"http://{host}", f"https://{host}", *config.allowed_origins)
-        if origin not in allowed and "*" not in config.allowed_origins:
-            return HTTPException(
-                403, f"The origin {origin!r} is foreign. Add it to allowed_origins."
+            return Refused(403, f"The host {name!r} is unknown. Add it to allowed_hosts.")
+        origin = connection.headers.get("origin", f"http://{host}").lower()
+        if origin in (f"http://{host}", f"https://{host}"):
+            return None
+        if paths.is_page(connection.scope["path"]):
+            return Refused(
+                403,
+                f"The origin {origin!r} is foreign, and allowed_origins opens only the APIs. A "
+                "reverse proxy must pass the Host header on.",
             )
+        if origin not in config.allowed_origins and "*" not in config.allowed_origins:
+            return Refused(403, f"The origin {origin!r} is foreign. Add it to allowed_origins.")
         return None
 
     return rule
@@ -63,27 +71,24 @@ def _is_address(name: str) -> bool:
     return True
 
 
-def key_rule(config: Config) -> Rule:
-    def rule(path: str, headers: Headers) -> HTTPException | None:
-        if config.api_key is None or path == _OPEN_PATH:
+def key_rule(keys: Keys) -> Rule:
+    def rule(connection: HTTPConnection) -> Refused | None:
+        path, headers = connection.scope["path"], connection.headers
+        if path == _OPEN_PATH or paths.needs_no_key(path) or keys.is_first(headers):
             return None
-        expected = config.api_key.encode()
-        if any(secrets.compare_digest(key, expected) for key in _offered_keys(headers)):
-            return None
-        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-        return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        if paths.is_page(path):
+            cookie = connection.cookies.get(paths.cookie_name(connection), "")
+            if secrets.compare_digest(cookie.encode(), keys.page_token.encode()):
+                return None
+            return Refused(401, "This page needs the API key.")
+        if keys.owner(headers) is None:
+            return Refused(
+                401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            )
+        return (
+            Refused(403, "Only the first API key may see prompts.")
+            if path == LAST_PROMPT_PATH
+            else None
+        )
 
     return rule
-
-
-def _offered_keys(headers: Headers) -> list[bytes]:
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    keys = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    return [key.encode("latin-1").strip() for key in keys]
-
-
-def cache_owner(config: Config) -> str:
-    """Names a key's share of the cache without giving the key away."""
-    if config.api_key is None:
-        return ""
-    return hashlib.pbkdf2_hmac("sha256", config.api_key.encode(), b"tapster", 100_000).hex()

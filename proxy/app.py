@@ -4,11 +4,12 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tapster.native.errors import TapsterError
+from tapster.native.errors import Refused, TapsterError
+from tapster.presets.serving.service import Service
 from tapster.proxy import access
 from tapster.proxy.config import Config
 from tapster.proxy.dialects.calls import Calls
@@ -16,9 +17,12 @@ from tapster.proxy.dialects.kobold import KoboldApi
 from tapster.proxy.dialects.llamacpp import LlamaCppApi
 from tapster.proxy.dialects.openai import OpenAiApi
 from tapster.proxy.inspection import last_prompt_route
+from tapster.proxy.keys import Keys
+from tapster.proxy.metrics import metrics_route
 from tapster.proxy.paths import CanonicalPaths
 from tapster.proxy.problems import Problem
-from tapster.proxy.service import Service
+from tapster.webui import paths, rendering
+from tapster.webui.site import Site
 
 _LACKING = {
     "embeddings": ("/v1/embeddings", "/embedding", "/api/extra/embeddings"),
@@ -32,29 +36,36 @@ _LACKING = {
 
 def _lacking(feature: str, path: str) -> Route:
     async def refuse(_: Request) -> Response:
-        raise HTTPException(501, f"Tapster does not support {feature}.")
+        raise Refused(501, f"Tapster does not support {feature}.")
 
     return Route(path, refuse, methods=["GET", "POST"])
 
 
-def build_app(service: Service, config: Config) -> Starlette:
-    calls = Calls(service, access.cache_owner(config))
-    kobold = KoboldApi(calls, protected=config.api_key is not None)
+def build_app(service: Service, site: Site, config: Config) -> Starlette:
+    keys = Keys(config)
+    calls = Calls(service, keys)
+    kobold = KoboldApi(calls, protected=keys.are_required)
     openai = OpenAiApi(calls)
     apis = (kobold, LlamaCppApi(calls), openai)
     routes = [route for api in apis for route in api.routes]
     routes += [_lacking(feature, path) for feature, paths in _LACKING.items() for path in paths]
-    routes.append(last_prompt_route(service))
+    routes += [last_prompt_route(service.history), metrics_route(service)]
     dialects = {route.path: api.dialect for api in apis for route in api.routes}
 
-    def refuse(path: str, error: Exception) -> Response:
-        dialect = dialects.get(path, (kobold if path.startswith("/api/") else openai).dialect)
+    def refuse(connection: HTTPConnection, error: Exception) -> Response:
+        path, headers = connection.scope["path"], {}
+        if isinstance(error, HTTPException):
+            headers, error = dict(error.headers or {}), Refused(error.status_code, error.detail)
         problem = Problem.of(error)
-        headers = error.headers if isinstance(error, HTTPException) else None
+        if paths.is_page(path):
+            return rendering.error_page(connection, problem.status, problem.message)
+        if problem.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        dialect = dialects.get(path, (kobold if path.startswith("/api/") else openai).dialect)
         return JSONResponse(dialect.error_body(problem), problem.status, headers)
 
     async def handle(request: Request, error: Exception) -> Response:
-        return refuse(request.scope["path"], error)
+        return refuse(request, error)
 
     cors = Middleware(
         CORSMiddleware,
@@ -64,13 +75,13 @@ def build_app(service: Service, config: Config) -> Starlette:
         allow_private_network=True,
     )
     return Starlette(
-        routes=routes,
+        routes=[*routes, *site.routes(keys.opens_page, keys.page_token)],
         middleware=[
             Middleware(CanonicalPaths, {route.path for route in routes}),
             Middleware(access.Guard, access.browser_rule(config), refuse),
             # Between the guards, since a browser's preflight carries no key.
             *([cors] if config.allowed_origins else []),
-            Middleware(access.Guard, access.key_rule(config), refuse),
+            Middleware(access.Guard, access.key_rule(keys), refuse),
         ],
         exception_handlers=dict.fromkeys(
             (TapsterError, HTTPException, ClientDisconnect, Exception), handle

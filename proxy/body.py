@@ -2,13 +2,14 @@
 
 import json
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from tapster.native.errors import RequestError
+from tapster.native.errors import Refused, RequestError
 from tapster.presets.fields.forms import Json
 
 MOST_BYTES = 16 * 2**20
+MOST_DEPTH = 100
+_TOO_DEEP = f"The body's JSON is nested too deeply: the limit is {MOST_DEPTH} levels."
 
 
 async def read_body(request: Request) -> Json:
@@ -17,7 +18,11 @@ async def read_body(request: Request) -> Json:
     async for chunk in request.stream():
         raw += chunk
         if len(raw) > MOST_BYTES:
-            raise HTTPException(413, f"The body is over the limit of {MOST_BYTES >> 20} MiB.")
+            raise Refused(413, f"The body is over the limit of {MOST_BYTES >> 20} MiB.")
+    return parse_body(raw)
+
+
+def parse_body(raw: bytes | bytearray) -> Json:
     try:
         body = json.loads(raw.strip() or "{}")
         # JavaScript frontends cut emoji in half, and half of one cannot be encoded again.
@@ -25,7 +30,12 @@ async def read_body(request: Request) -> Json:
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}") from error
     except RecursionError as error:
-        raise RequestError("The body's JSON is nested too deeply.") from error
+        raise RequestError(_TOO_DEEP) from error
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.")
-    return {name: value for name, value in body.items() if value is not None}
+    level: list[Json | list[object]] = [body]
+    for _ in range(MOST_DEPTH):
+        inner = (item for box in level for item in (box.values() if isinstance(box, dict) else box))
+        if not (level := [item for item in inner if isinstance(item, (dict, list))]):
+            return {name: value for name, value in body.items() if value is not None}
+    raise RequestError(_TOO_DEEP)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from tapster.native.cache.disk import clear_folder
+from tapster.native.cache.file_names import clear_folder
 from tapster.native.errors import StartupError
 from tapster.proxy import commands
 from tapster.proxy.config import Config, load_config
@@ -24,6 +24,9 @@ _SERVER_FLAGS = (
 _MODEL_FLAGS = (
     ("--model -m", "MODEL", "a GGUF file, a folder, or OWNER/REPO[:QUANT] on Hugging Face"),
     ("--alias -a", "NAME", "the name that frontends are shown"),
+    ("--chat-format", "NAME", "a layout in place of the model's template, such as chatml"),
+    ("--unload-after", "SECONDS", "free the model's memory when it has been idle this long"),
+    ("--rpc-servers --rpc", "HOST:PORT,...", "llama.cpp RPC servers to spread the layers over"),
     ("--ctx-size -c", "N", "tokens of context, shared by all requests (8192)"),
     ("--parallel -np", "N", "requests that run at once (4)"),
     ("--threads -t", "N", "CPU threads (one for each core)"),
@@ -44,6 +47,12 @@ _MODEL_FLAGS = (
     ("--yarn-beta-fast", "N", "YaRN's low correction dimension"),
     ("--yarn-beta-slow", "N", "YaRN's high correction dimension"),
 )
+_BACKEND_FLAGS = (
+    ("--backend", "URL,...", "other servers that run the model; --model then names theirs"),
+    ("--backend-kind", "KIND", "skip finding out which kind of server it is"),
+    ("--backend-key", "KEY", "the key that it needs"),
+    ("--backend-timeout", "SECONDS", "how long it may stay silent (600)"),
+)
 _CACHE_FLAGS = (
     ("--cache-mode", "MODE", "auto, splice, exact or off (auto)"),
     ("--cache-ram -cram", "MIB", "RAM for idle chats (a quarter of it, at most 8192)"),
@@ -61,16 +70,25 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="a TOML file; flags win over it"
+        "--config",
+        "--config_file",
+        type=Path,
+        metavar="FILE",
+        help="a TOML file, or llama-cpp-python's JSON; flags win over it",
     )
     parser.add_argument("--verbose", action="store_true", help="show llama.cpp's own log")
     parser.add_argument("--version", action="version", version=version("tapster"))
-    server, model, cache = map(parser.add_argument_group, ("server", "model", "cache"))
-    for group, flags in ((server, _SERVER_FLAGS), (model, _MODEL_FLAGS), (cache, _CACHE_FLAGS)):
+    groups = [parser.add_argument_group(name) for name in ("server", "model", "cache", "remote")]
+    server, model, cache, _ = groups
+    tables = (_SERVER_FLAGS, _MODEL_FLAGS, _CACHE_FLAGS, _BACKEND_FLAGS)
+    for group, flags in zip(groups, tables, strict=True):
         for names, metavar, text in flags:
             group.add_argument(*names.split(), metavar=metavar, help=text)
     switch = argparse.BooleanOptionalAction
     server.add_argument("--no-api-key", action="store_true", help="serve the network with no key")
+    server.add_argument(
+        "--show-prompts", action=switch, help="list prompts on the status page (off)"
+    )
     model.add_argument(
         "--kv-offload", "-kvo", action=switch, help="keep the KV cache on the GPU (on)"
     )

@@ -71,7 +71,7 @@ def export_card(config: Config, options: argparse.Namespace) -> int:
 
 def show_last_prompt(config: Config, _: argparse.Namespace) -> int:
     url = f"http://{'[::1]' if ':' in config.host else '127.0.0.1'}:{config.port}{LAST_PROMPT_PATH}"
-    request = urllib.request.Request(url, headers={"X-API-Key": config.api_key or ""})
+    request = urllib.request.Request(url, headers={"X-API-Key": next(iter(config.keys), "")})
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
             request, timeout=30

@@ -1,16 +1,20 @@
 """The config file's keys, and how flags are laid over them."""
 
+import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import platformdirs
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
 from tapster.native.errors import StartupError
-from tapster.native.settings import CacheSettings, ModelSettings, Settings
-from tapster.presets.files.schema import nearest
+from tapster.native.settings import CacheSettings, ModelSettings, Positive, Settings, Word, as_list
+from tapster.presets.chat_formats.named import NAMES
+from tapster.presets.files.schema import nearest, read_sampling
+from tapster.proxy import llama_cpp_config
 
 
 def _as_names(value: Any) -> Any:
@@ -23,18 +27,61 @@ def _as_names(value: Any) -> Any:
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
 
 
+Key = Annotated[str, Field(coerce_numbers_to_str=True)]
+BackendKind = Literal[
+    "tapster", "llama-server", "koboldcpp", "koboldai", "vllm", "sglang", "tabbyapi",
+    "text-generation-webui", "ollama", "llama-cpp-python", "openai", "horde",
+]  # fmt: skip
+
+
+def _known_format(name: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"{name!r} is no chat format for text.{nearest(name, NAMES)}".rstrip("."))
+    return name
+
+
+def _address(text: str) -> str:
+    url = text if "://" in text else f"http://{text}"
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"{text!r} is no http or https address")
+    if parts.username or parts.query:
+        raise ValueError("an address holds no key or query; use backend_key")
+    return url
+
+
+def _checked_sampling(table: dict[str, Any]) -> dict[str, Any]:
+    read_sampling(table)
+    return table
+
+
 class ModelEntry(ModelSettings):
     model: str | None = None
-    alias: str | None = None
+    alias: Key | None = None
+    unload_after: Positive | None = None
+    chat_format: Annotated[str, Word, AfterValidator(_known_format)] | None = None
+    hf_pretrained_model_name_or_path: str | None = None
+    hf_tokenizer_config_path: str | None = None
+    defaults: Annotated[dict[str, Any], AfterValidator(_checked_sampling)] = Field(
+        default_factory=dict
+    )
+    backend: Annotated[
+        tuple[Annotated[str, AfterValidator(_address)], ...], BeforeValidator(as_list)
+    ] = ()
+    backend_kind: Annotated[BackendKind, Word] | None = None
+    backend_key: Key | None = None
+    backend_timeout: Positive = 600
 
 
 class Config(Settings):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 5001
-    api_key: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    api_key: Key | None = None
+    api_keys: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     no_api_key: bool = False
     allowed_hosts: Names = ()
     allowed_origins: Names = ()
+    show_prompts: bool = False
     data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("tapster", False))
     cache: CacheSettings = CacheSettings()
     models: tuple[ModelEntry, ...] = ()
@@ -46,6 +93,20 @@ class Config(Settings):
             if "://" not in origin and origin not in ("*", "null"):
                 raise ValueError(f"write {origin!r} with its scheme, as in http://{origin}")
         return origins
+
+    @field_validator("models")
+    @classmethod
+    def _aliases_differ(cls, models: tuple[ModelEntry, ...]) -> tuple[ModelEntry, ...]:
+        aliases = [entry.alias.casefold() for entry in models if entry.alias]
+        if twice := next((alias for alias in aliases if aliases.count(alias) > 1), None):
+            raise ValueError(
+                f"two have the alias {twice!r}. List several servers under one backend"
+            )
+        return models
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.api_key, *self.api_keys) if self.api_key else self.api_keys
 
     @property
     def cache_folder(self) -> Path:
@@ -67,7 +128,7 @@ def load_config(path: Path | None, flags: dict[str, Any]) -> Config:
     stored = _read(path) if path else Config()
     table = stored.model_dump(exclude_unset=True)
     first, *others = table.get("models") or [{}]
-    cache = table.get("cache", {})
+    cache, first_was_remote = table.get("cache", {}), "backend" in first
     for name, value in flags.items():
         if name in CACHE_FLAGS:
             cache[CACHE_FLAGS[name]] = value
@@ -76,10 +137,14 @@ def load_config(path: Path | None, flags: dict[str, Any]) -> Config:
     for flag, rival in (("rope_scale", "rope_freq_scale"), ("rope_freq_scale", "rope_scale")):
         if flag in flags and rival not in flags:
             first.pop(rival, None)
+    if "backend" in flags and "model" not in flags and not first_was_remote:
+        first.pop("model", None)
+        first["alias"] = flags.get("alias")
     if "model" in flags and "alias" not in flags:
         first.pop("alias", None)
     if flags.get("no_api_key") and "api_key" not in flags:
         table.pop("api_key", None)
+        table.pop("api_keys", None)
     try:
         config = Config.model_validate({**table, "cache": cache, "models": [first, *others]})
     except ValidationError as error:
@@ -89,7 +154,10 @@ def load_config(path: Path | None, flags: dict[str, Any]) -> Config:
 
 def _read(path: Path) -> Config:
     try:
-        config = Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+        table = llama_cpp_config.translate(text, path) if is_json else tomllib.loads(text)
+        config = Config.model_validate(table)
     except OSError as error:
         raise StartupError(f"{path}: {error.strerror}. Check the path after --config.") from error
     except UnicodeDecodeError as error:
@@ -106,9 +174,13 @@ def _read(path: Path) -> Config:
 def _relative_to(config: Config, folder: Path) -> Config:
     """A relative path in the file starts at the file, wherever Tapster is started."""
     models = tuple(
-        entry.model_copy(update={"model": str(folder / entry.model)})
-        if entry.model and (folder / entry.model).exists()
-        else entry
+        entry.model_copy(
+            update={
+                key: str(folder / name)
+                for key in ("model", "hf_pretrained_model_name_or_path", "hf_tokenizer_config_path")
+                if (name := getattr(entry, key)) and os.path.exists(folder / name)
+            }
+        )
         for entry in config.models
     )
     data_dir = folder / config.data_dir.expanduser()
@@ -127,7 +199,7 @@ def _explain_key(problem: ErrorDetails) -> str:
     if where == "models" and problem["type"] == "tuple_type":
         return "write [[models]], with two pairs of brackets, above each model."
     if problem["type"] != "extra_forbidden":
-        return f"{where}: {problem['msg']}."
+        return f"{where}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
     homes: dict[str, type[Settings]] = {
         "above the first table": Config,
         "under [cache]": CacheSettings,

@@ -2,17 +2,17 @@
 
 import asyncio
 import json
-from typing import Protocol
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tapster.native.errors import TapsterError
-from tapster.native.events import Done, Event, Text
 from tapster.presets.fields.forms import Json
+from tapster.presets.serving.answer import Answer
+from tapster.proxy.dialects import encoding
 from tapster.proxy.dialects.dialect import Dialect
+from tapster.proxy.dialects.encoding import Encoder
 from tapster.proxy.problems import Problem
-from tapster.proxy.service import Reply
 
 KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = [
@@ -22,36 +22,26 @@ _STREAM_HEADERS = [
 ]
 
 
-class Encoder(Protocol):
-    def chunks(self, event: Event) -> list[Json]: ...
-
-    def whole(self, parts: list[Text], done: Done) -> Json: ...
+async def disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class Delivery(Response):
-    def __init__(self, reply: Reply, dialect: Dialect, encoder: Encoder, *, stream: bool) -> None:
-        self._reply, self._dialect, self._encoder, self._stream = reply, dialect, encoder, stream
+    def __init__(self, answer: Answer, dialect: Dialect, encoder: Encoder, *, stream: bool) -> None:
+        self._answer, self._dialect, self._encoder, self._stream = answer, dialect, encoder, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+        watcher = asyncio.create_task(disconnect(receive))
+        watcher.add_done_callback(lambda _: self._answer.cancel())
         try:
             if self._stream:
                 await self._send_stream(send)
             else:
-                await JSONResponse(await self._whole())(scope, receive, send)
+                body = await encoding.whole(self._answer, self._encoder)
+                await JSONResponse(body)(scope, receive, send)
         finally:
             watcher.cancel()
-            self._reply.close()
-
-    async def _cancel_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._reply.cancel()
-
-    async def _whole(self) -> Json:
-        while not isinstance(event := await self._reply.next_event(), Done):
-            pass
-        return self._encoder.whole(self._reply.texts, event)
 
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -63,14 +53,16 @@ class Delivery(Response):
     async def _next_frames(self) -> tuple[str, bool]:
         try:
             async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                while not (chunks := self._encoder.chunks(event := await self._reply.next_event())):
-                    pass
+                chunks = await encoding.next_chunks(self._answer, self._encoder)
         except TimeoutError:
             return ": keep-alive\n\n", True
         except TapsterError as error:
             return self._frame(self._dialect.error_body(Problem.of(error))), False
-        text = "".join(map(self._frame, chunks))
-        return (text + self._dialect.stream_end, False) if isinstance(event, Done) else (text, True)
+        return (
+            ("".join(map(self._frame, chunks)), True)
+            if chunks
+            else (self._dialect.stream_end, False)
+        )
 
     def _frame(self, chunk: Json) -> str:
         return f"{self._dialect.frame_start}data: {json.dumps(chunk)}\n\n"

@@ -2,9 +2,24 @@
 
 from dataclasses import dataclass
 
-from starlette.exceptions import HTTPException
+from tapster.native.errors import (
+    BackendError,
+    PromptTooLong,
+    Refused,
+    RequestError,
+    TapsterError,
+    Unavailable,
+)
 
-from tapster.native.errors import PromptTooLong, RequestError, TapsterError, Unavailable
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    500: "server_error",
+    501: "not_supported_error",
+    502: "server_error",
+    503: "unavailable_error",
+}
 
 
 @dataclass(frozen=True)
@@ -13,6 +28,11 @@ class Problem:
     message: str
     field: str | None = None
     overflow: PromptTooLong | None = None
+
+    @property
+    def type(self) -> str:
+        """As OpenAI and llama.cpp name it."""
+        return _ERROR_TYPES.get(self.status, "invalid_request_error")
 
     @classmethod
     def of(cls, error: Exception) -> "Problem":
@@ -23,8 +43,10 @@ class Problem:
                 return cls(400, str(error), error.field)
             case Unavailable():
                 return cls(503, str(error))
+            case BackendError():
+                return cls(502, str(error))
+            case Refused():
+                return cls(error.status, str(error))
             case TapsterError():
                 return cls(500, str(error))
-            case HTTPException():
-                return cls(error.status_code, error.detail)
         return cls(500, "Tapster failed on this request. Its log has the details.")

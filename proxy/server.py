@@ -7,26 +7,29 @@ import os
 import signal
 import socket
 import sys
-import threading
-from typing import TYPE_CHECKING
 
 import uvicorn
 
 from tapster.native.errors import StartupError
 from tapster.presets.files.library import Library
+from tapster.presets.serving.history import History
+from tapster.presets.serving.models import Models
+from tapster.presets.serving.service import Service
+from tapster.proxy import data_folder, offers
 from tapster.proxy.app import build_app
 from tapster.proxy.config import Config
-from tapster.proxy.model_files.locate import locate_model
-from tapster.proxy.service import Service
-
-if TYPE_CHECKING:
-    from tapster.native.engine import Engine
+from tapster.webui.limits import MOST_SOCKET_BYTES
+from tapster.webui.site import Site
 
 log = logging.getLogger(__name__)
 
-STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The Fetch standard's bad ports above 1023. Node's fetch refuses them too.
+_BLOCKED_PORTS = {
+    1719, 1720, 1723, 2049, 3659, 4045, 4190, 5060, 5061, 6000, 6566, *range(6665, 6670), 6679,
+    6697, 10080,
+}  # fmt: skip
 _READY = """
-Tapster is serving {name} with a context of {context} tokens. In SillyTavern, choose one:
+Tapster is serving {what}. Chat at {url}, or in SillyTavern choose one:
 
   Text Completion, type KoboldCpp, llama.cpp or Generic   {url}
   Chat Completion, source Custom                          {url}/v1
@@ -35,20 +38,26 @@ Tapster is serving {name} with a context of {context} tokens. In SillyTavern, ch
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: Config, url: str) -> None:
-        self._settings, self._url = config, url
-        self._service = Service(Library(config.data_dir))
-        self._engine: Engine | None = None
+    def __init__(self, config: Config, url: str, folder_problem: str | None) -> None:
+        self._url = url
+        cache_folder = None if folder_problem else config.cache_folder
+        self._models = Models(offers.offers(config, cache_folder))
+        self._models.on_fatal = self._fail
+        history = History(keeps_prompts=config.show_prompts)
+        self._service = service = Service(
+            Library(config.data_dir), self._models, history, cache_folder
+        )
+        self._site = Site(service, folder_problem)
         self.failure: Exception | None = None
-        self.loader = threading.Thread(target=self._load_or_stop, daemon=True)
-        app = build_app(self._service, config)
         super().__init__(
             uvicorn.Config(
-                app,
+                build_app(service, self._site, config),
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,
                 lifespan="off",
+                ws="websockets-sansio",
+                ws_max_size=MOST_SOCKET_BYTES,
                 # Frontends keep a connection while the user types, and fail if it closes.
                 timeout_keep_alive=600,
                 timeout_graceful_shutdown=2,
@@ -57,42 +66,30 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self.loader.start()
+        self._loading = asyncio.create_task(self._load_or_stop())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._loading.cancel()
+        await asyncio.wait([self._loading])
         # First, so that running replies end with a reason and hold no connection open.
-        self._service.detach("Tapster is shutting down.")
-        if self._engine:
-            await asyncio.to_thread(self._engine.close)
+        await self._service.close()
         await super().shutdown(sockets)
+        await self._site.close()
 
-    def _load_or_stop(self) -> None:
+    def _fail(self, error: Exception) -> None:
+        # `serve` raises it again.
+        self.failure, self.should_exit = error, True
+
+    async def _load_or_stop(self) -> None:
         try:
-            self._engine = engine = _load_engine(self._settings)
+            await self._models.start()
         except Exception as error:
-            # The main thread raises it again.
-            self.failure, self.should_exit = error, True
+            self._fail(error)
             return
-        self._service.attach(engine)
-        ready = _READY.format(name=engine.info.name, context=engine.info.context, url=self._url)
+        slot = self._models.latest
+        what = f"with a context of {slot.info.context} tokens" if slot.info else "once it answers"
+        ready = _READY.format(what=f"{slot.name} {what}", url=self._url)
         print(ready.encode("ascii", "replace").decode(), flush=True)
-
-
-def _load_engine(config: Config) -> "Engine":
-    # Imported late: loading libllama may fail, and --help should not need it.
-    from tapster.native.engine import Engine
-
-    entry, *others = config.models
-    if others:
-        log.warning("Only the first of the %d [[models]] is served.", len(config.models))
-    if entry.model is None:
-        log.warning(
-            "No model was named, so Tapster runs %s. It is only a starter: for a better one, add "
-            "--model FILE.gguf or --model OWNER/REPO:Q4_K_M.",
-            STARTER_MODEL,
-        )
-    file = locate_model(entry.model or STARTER_MODEL, config.data_dir / "models")
-    return Engine(file.path, entry.alias or file.name, entry, config.cache, config.cache_folder)
 
 
 def _listen(config: Config) -> socket.socket:
@@ -100,7 +97,7 @@ def _listen(config: Config) -> socket.socket:
     try:
         address = socket.getaddrinfo(config.host, config.port, family, socket.SOCK_STREAM)[0][4]
         is_local = ipaddress.ip_address(address[0]).is_loopback
-        if not (is_local or config.api_key or config.no_api_key):
+        if not (is_local or config.keys or config.no_api_key):
             raise StartupError(
                 f"Other machines can reach {config.host}, so set --api-key, or pass --no-api-key "
                 "to let anyone on the network in."
@@ -118,17 +115,23 @@ def _listen(config: Config) -> socket.socket:
 
 def serve(config: Config) -> None:
     """Returns after Ctrl-C or SIGTERM."""
-    with _listen(config) as listener:
+    with _listen(config) as listener, data_folder.claim(config.data_dir) as folder_problem:
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        server = _Server(config, f"http://{f'[{host}]' if ':' in host else host}:{port}")
+        if port in _BLOCKED_PORTS:
+            log.warning(
+                "Browsers refuse port %d, so the chat page will not open. Choose another --port.",
+                port,
+            )
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        server = _Server(config, url, folder_problem)
         # uvicorn handles these, and raises them again once it has shut down.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
         server.run([listener])
     if server.failure:
         raise server.failure
-    if server.loader.is_alive():
-        # A download or a load cannot be interrupted, and leaves nothing that needs cleaning up.
+    if offers.is_downloading():
+        # A download cannot be interrupted, and leaves nothing that needs cleaning up.
         sys.stderr.flush()
         os._exit(0)

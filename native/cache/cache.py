@@ -42,6 +42,9 @@ class Cache:
         self._load(lease, runs, room)
         lease.entry.exact = lease.exact_tokens = plan.exact
         lease.moved_tokens = lease.length - plan.exact
+        lease.moved_spans = tuple(
+            (max(run.target, plan.exact), run.end) for run in plan.runs if run.end > plan.exact
+        )
         lease.no_splice_reason = plan.no_splice_reason
         return lease
 
@@ -159,6 +162,26 @@ class Cache:
         before = lease.length
         self.pool.advance(lease)
         lease.moved_tokens += lease.length - before
+
+    def share_prefix(self, lease: Lease, length: int) -> bool:
+        """Stores a running request's first tokens for others. False until it has got that far."""
+        if lease.length < length:
+            if self._uses_snapshots and length not in lease.checkpoints_due:
+                lease.checkpoints_due.append(length)
+            return False
+        if length > lease.published and self._fits_ram(lease.entry):
+            lease.published = length
+            self.store.entries.append(self.pool.copy_of(lease.entry, length))
+            self.store.trim()
+        return True
+
+    def forget(self, owner: str) -> None:
+        for entry in [entry for entry in self.store.entries if entry.owner == owner]:
+            if entry.sequence is not None:
+                self.pool.evict(entry)
+            self.store.entries.remove(entry)
+        if self.store.disk:
+            self.store.disk.forget(owner)
 
     def rewind(self, lease: Lease) -> None:
         """After tokens were taken back. The last that stays runs again, for its logits."""

@@ -1,34 +1,24 @@
 """The disk tier: one folder of entries for all models, under one budget."""
 
 import logging
-import uuid
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
 from tapster.native.cache import disk_file
 from tapster.native.cache.blocks import Block
-from tapster.native.cache.disk_file import PARTIAL_SUFFIX, Header, UnreadableFile
+from tapster.native.cache.disk_file import Header, UnreadableFile
 from tapster.native.cache.entry import Entry
+from tapster.native.cache.file_names import PARTIAL_SUFFIX, SUFFIX, new_path
 
 log = logging.getLogger(__name__)
 
-_SUFFIX = ".kv"
 # Shorter chats are evaluated faster than they are worth keeping.
 SHORTEST_ENTRY = 128
 # Enough old versions for the other speakers of a small group.
 SUPERSEDED_KEPT = 3
 # Every entry is a candidate in every plan.
 _MOST_FILES = 256
-
-
-def clear_folder(folder: Path) -> int:
-    """Deletes the cache's files, and no others. Returns the bytes freed."""
-    files = [*folder.glob(f"*{_SUFFIX}"), *folder.glob(f"*{PARTIAL_SUFFIX}")]
-    size = sum(file.stat().st_size for file in files)
-    for file in files:
-        file.unlink()
-    return size
 
 
 class Disk:
@@ -42,7 +32,7 @@ class Disk:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for leftover in folder.glob(f"*{PARTIAL_SUFFIX}"):
             self.delete(leftover)
-        for path in sorted(folder.glob(f"*{_SUFFIX}"), key=lambda path: path.stat().st_mtime_ns):
+        for path in sorted(folder.glob(f"*{SUFFIX}"), key=lambda path: path.stat().st_mtime_ns):
             self._adopt(path)
         self._make_room(0)
 
@@ -67,7 +57,7 @@ class Disk:
         # One write at a time, or evicted entries would pile up in RAM.
         self.finish_writing()
         self._make_room(size)
-        path = self._folder / f"{self._fingerprint}-{uuid.uuid4().hex}{_SUFFIX}"
+        path = new_path(self._folder, self._fingerprint, entry.owner)
         self._writing = self._writer.submit(_write_or_warn, path, header, blocks)
         self._sizes[path] = size
         self.entries[path] = disk_file.entry_in(path, header, self._writing)
@@ -80,6 +70,11 @@ class Disk:
         for path in sorted(self._sizes, key=lambda path: path not in superseded):
             if sum(self._sizes.values()) + size <= self._budget and len(self._sizes) < _MOST_FILES:
                 break
+            self.delete(path)
+
+    def forget(self, owner: str) -> None:
+        self.finish_writing()
+        for path in [path for path, entry in self.entries.items() if entry.owner == owner]:
             self.delete(path)
 
     def discard(self, error: UnreadableFile) -> None:

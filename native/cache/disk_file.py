@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from tapster.native.cache.blocks import Block, Extent, RamBlock
 from tapster.native.cache.entry import Entry
+from tapster.native.cache.file_names import PARTIAL_SUFFIX
 
-PARTIAL_SUFFIX = ".partial"
 _HEADER = "entry.json"
 # What zipfile raises on damage depends on the byte that was hit.
 _READ_ERRORS = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile)

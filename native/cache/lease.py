@@ -31,7 +31,10 @@ class Lease:
         self.staged: deque[StagedRun] = deque()
         self.checkpoints_due: list[int] = []
         self.exact_tokens = self.moved_tokens = self.evaluated_tokens = 0
+        self.moved_spans: tuple[tuple[int, int], ...] = ()
         self.no_splice_reason: str | None = None
+        # The longest prefix that other requests have been given a copy of.
+        self.published = 0
 
     @property
     def length(self) -> int:
@@ -53,10 +56,14 @@ class Lease:
     def grow_to(self, length: int) -> None:
         self.entry.tokens = self._goal[:length]
 
+    def next_token(self) -> Slice:
+        start = self.length
+        return Slice(self.sequence, start, self._goal[start : start + 1], wants_logits=True)
+
     def next_slice(self, most: int) -> Slice:
         start, last = self.length, self.goal_length - 1
         if start == last:
-            return Slice(self.sequence, start, self._goal[start : last + 1], wants_logits=True)
+            return self.next_token()
         # The last token runs in a step of its own, so that a send and its swipe round alike.
         stops = [last, start + most, *(at for at in self.checkpoints_due if at > start)]
         if self.staged:

@@ -39,6 +39,10 @@ class Pool(ABC):
         """Give these positions extents."""
 
     @abstractmethod
+    def copy_of(self, entry: Entry, length: int) -> Entry:
+        """A saved entry that holds at least this much of a running request's."""
+
+    @abstractmethod
     def cells_to_load(self, source: Entry) -> int:
         """Free cells that reusing a part of the source takes, whatever the prompt's length."""
 

@@ -22,6 +22,12 @@ class SnapshotPool(Pool):
             block = RamBlock(self.context.save(entry.sequence))
             entry.extents = [Extent(0, len(entry.tokens), 0, block)]
 
+    def copy_of(self, entry: Entry, length: int) -> Entry:
+        copy = Entry(entry.owner, entry.tokens.copy(), entry.exact, entry.sequence)
+        self.save(copy, 0, length)
+        copy.sequence, copy.checkpoints = None, dict(entry.checkpoints)
+        return copy
+
     def cells_to_load(self, source: Entry) -> int:
         return len(source.tokens)
 

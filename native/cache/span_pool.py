@@ -34,6 +34,11 @@ class SpanPool(Pool):
                 self.context.remove(self._scratch)
                 entry.extents.append(Extent(low, high, low, block))
 
+    def copy_of(self, entry: Entry, length: int) -> Entry:
+        self.save(entry, 0, length)
+        tokens, extents = entry.tokens[:length].copy(), clip(entry.extents, 0, length)
+        return Entry(entry.owner, tokens, min(entry.exact, length), extents=extents)
+
     def cells_to_load(self, source: Entry) -> int:
         return 0
 

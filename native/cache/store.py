@@ -11,6 +11,8 @@ _MOST_ENTRIES = 256
 # Old versions of a chat hold the lore that comes back and the other speakers' cards.
 _MOST_SUPERSEDED = 48
 SUPERSEDING_SHARE = 0.75
+# A draft that ends no more than this differently from the next is not worth keeping.
+_RETYPED_TOKENS = 64
 
 
 class Store:
@@ -28,18 +30,21 @@ class Store:
     def ram_used(self) -> int:
         return sum(block.size for block in set().union(*(entry.blocks for entry in self.entries)))
 
-    def owned_by(self, owner: str) -> list[tuple[Entry, Tier]]:
+    def placed(self) -> list[tuple[Entry, Tier]]:
         """Newest first."""
-        on_disk = self.disk.entries.values() if self.disk else ()
+        on_disk = list(self.disk.entries.values()) if self.disk else ()
         placed = [(entry, Tier.DISK) for entry in on_disk]
         placed += [(e, Tier.RAM if e.sequence is None else Tier.POOL) for e in self.entries]
-        return [(entry, tier) for entry, tier in reversed(placed) if entry.owner == owner]
+        return placed[::-1]
+
+    def owned_by(self, owner: str) -> list[tuple[Entry, Tier]]:
+        return [(entry, tier) for entry, tier in self.placed() if entry.owner == owner]
 
     def add(self, entry: Entry) -> None:
         index = WindowIndex(entry.tokens)
         for older, tier in self.owned_by(entry.owner):
             older.superseded |= index.share_found(older.anchors) >= SUPERSEDING_SHARE
-            if tier is Tier.RAM and _contains(entry, older):
+            if tier is Tier.RAM and (_contains(entry, older) or _redrafts(entry, older)):
                 self.entries.remove(older)
         self.entries.append(entry)
 
@@ -73,3 +78,9 @@ def _contains(entry: Entry, older: Entry) -> bool:
         and entry.exact >= older.exact
         and entry.checkpoints.keys() >= older.checkpoints.keys()
     )
+
+
+def _redrafts(entry: Entry, older: Entry) -> bool:
+    shared = shared_prefix_length(entry.tokens, older.tokens)
+    is_alike = len(older.tokens) - shared <= min(shared, _RETYPED_TOKENS)
+    return older.is_draft and is_alike and entry.exact >= min(older.exact, shared)

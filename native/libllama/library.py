@@ -4,7 +4,7 @@ import ctypes
 import logging
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -82,6 +82,26 @@ def _ggml_function(name: str, result: Any, *arguments: Any) -> Any:
     function = getattr(loader.libggml if hasattr(loader.libggml, name) else base, name)
     function.restype, function.argtypes = result, arguments
     return function
+
+
+def add_rpc_servers(endpoints: Sequence[str]) -> None:
+    """Registers each server's devices, which then count as GPUs."""
+    pointer, text = ctypes.c_void_p, ctypes.c_char_p
+    registry = _ggml_function("ggml_backend_reg_by_name", pointer, text)(b"RPC")
+    if not registry:
+        raise StartupError(
+            "rpc_servers needs llama.cpp built with RPC: CMAKE_ARGS=-DGGML_RPC=on uv sync "
+            "--no-cache --reinstall-package llama-cpp-python"
+        )
+    look_up = _ggml_function("ggml_backend_reg_get_proc_address", pointer, pointer, text)
+    connect = ctypes.CFUNCTYPE(pointer, text)(look_up(registry, b"ggml_backend_rpc_add_server"))
+    for endpoint in endpoints:
+        if not (server := connect(endpoint.encode())):
+            raise StartupError(
+                f"No RPC server answers at {endpoint}: {take_errors()}. Start one from the same "
+                "llama.cpp version there, and write its address as HOST:PORT."
+            )
+        _ggml_function("ggml_backend_register", None, pointer)(server)
 
 
 def gpus() -> list[Gpu]:

@@ -3,13 +3,22 @@
 import ctypes
 from pathlib import Path
 
+from tapster.native.backend import Report
 from tapster.native.errors import StartupError
 from tapster.native.libllama.library import api, take_errors
 
 
 class Model:
-    def __init__(self, path: Path, *, gpu_layers: int = 0, weights: bool = True) -> None:
+    def __init__(
+        self, path: Path, *, gpu_layers: int = 0, weights: bool = True, report: Report | None = None
+    ) -> None:
+        def on_progress(share: float, _: object) -> bool:
+            if report:
+                report(share)
+            return True
+
         params = api.llama_model_default_params()
+        params.progress_callback = api.llama_progress_callback(on_progress)
         params.vocab_only = not weights
         params.n_gpu_layers = gpu_layers
         self.handle = api.llama_model_load_from_file(str(path).encode(), params)

@@ -3,6 +3,8 @@
 import ctypes
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice, pairwise
 
 from tapster.native.errors import RequestError
 from tapster.native.libllama.library import api
@@ -10,6 +12,8 @@ from tapster.native.libllama.model import Model
 
 _WORD_END = re.compile(r"[^\W\d_][\W\d_]|\d\D")
 _LONGEST_WORD = 512
+# libllama's time grows with the square of the control tokens in one call.
+_CONTROLS_PER_CALL = 256
 
 
 def _without_endless_words(text: str) -> Iterator[str]:
@@ -23,6 +27,7 @@ def _without_endless_words(text: str) -> Iterator[str]:
 
 class Vocabulary:
     def __init__(self, model: Model) -> None:
+        self._pieces: dict[int, bytes] = {}
         self.handle = api.llama_model_get_vocab(model.handle)
         self.size: int = api.llama_vocab_n_tokens(self.handle)
         self.bos: int | None = self._known(api.llama_vocab_bos(self.handle))
@@ -48,8 +53,23 @@ class Vocabulary:
                 raise RequestError(f"token {token} is outside 0 to {self.size - 1}", field)
 
     def tokenize(self, text: str, *, parse_special: bool = True) -> list[int]:
-        parts = _without_endless_words(text) if self._is_bpe else [text]
+        parts = self._with_few_controls(text) if parse_special else [text]
+        if self._is_bpe:
+            parts = [piece for part in parts for piece in _without_endless_words(part)]
         return [token for part in parts for token in self._tokenize(part, parse_special)]
+
+    @cached_property
+    def _control_spelling(self) -> re.Pattern[str]:
+        spellings = sorted(filter(None, map(self.spelling, self.controls)), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    def _with_few_controls(self, text: str) -> list[str]:
+        found = islice(
+            self._control_spelling.finditer(text), _CONTROLS_PER_CALL, None, _CONTROLS_PER_CALL
+        )
+        return [
+            text[a:b] for a, b in pairwise([0, *(control.start() for control in found), len(text)])
+        ]
 
     def _tokenize(self, text: str, parse_special: bool) -> list[int]:
         raw = text.encode(errors="replace")
@@ -65,10 +85,12 @@ class Vocabulary:
 
     def piece(self, token: int) -> bytes:
         """The token's bytes; a control token gives its spelling."""
-        size = -api.llama_token_to_piece(self.handle, token, None, 0, 0, True)
-        buffer = ctypes.create_string_buffer(size)
-        api.llama_token_to_piece(self.handle, token, buffer, size, 0, True)
-        return buffer.raw
+        if token not in self._pieces:
+            size = -api.llama_token_to_piece(self.handle, token, None, 0, 0, True)
+            buffer = ctypes.create_string_buffer(size)
+            api.llama_token_to_piece(self.handle, token, buffer, size, 0, True)
+            self._pieces[token] = buffer.raw
+        return self._pieces[token]
 
     def spelling(self, token: int | None) -> str:
         return "" if token is None else self.piece(token).decode(errors="replace")

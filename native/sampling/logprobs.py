@@ -3,6 +3,7 @@
 import numpy as np
 
 from tapster.native.arrays import Logits
+from tapster.native.errors import NotANumber
 from tapster.native.events import Token
 from tapster.native.libllama.vocabulary import Vocabulary
 
@@ -11,7 +12,9 @@ _IMPOSSIBLE = -9999.0
 
 
 def with_logprobs(token: int, logits: Logits, count: int, vocabulary: Vocabulary) -> Token:
-    shifted = logits - logits.max()
+    if not np.isfinite(best_logit := logits.max()):
+        raise NotANumber
+    shifted = logits - best_logit
     logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _IMPOSSIBLE)
     count = min(count, len(logits))
     best = np.argpartition(-logprobs, count - 1)[:count] if count else np.empty(0, np.intp)

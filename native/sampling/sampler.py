@@ -7,19 +7,26 @@ from functools import lru_cache, partial
 import numpy as np
 
 from tapster.native.arrays import Logits, Tokens
-from tapster.native.errors import EngineError, RequestError
+from tapster.native.errors import EngineError, NotANumber, RequestError
 from tapster.native.libllama.samplers import Candidates
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Sampling
 from tapster.native.sampling.cuts import Cut
+from tapster.native.sampling.grammar import Grammar
 from tapster.native.sampling.penalties import Penalties
 from tapster.native.sampling.stages import build_stages
 
 
 class Sampler:
     def __init__(
-        self, settings: Sampling, vocabulary: Vocabulary, prompt: Tokens, context: int
+        self,
+        settings: Sampling,
+        vocabulary: Vocabulary,
+        prompt: Tokens,
+        context: int,
+        grammar: Grammar | None = None,
     ) -> None:
+        self._grammar = grammar
         self.seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
         self._build = partial(build_stages, settings, vocabulary, context=context)
         self._prompt, self._min_tokens, self._restarts = prompt, settings.min_tokens, 0
@@ -42,12 +49,16 @@ class Sampler:
         history = np.concatenate([self._prompt, np.array(reply, np.int32)])
         self._stages = self._build(history, seed=(self.seed + self._restarts) % (2**32 - 1))
         self._tokens_until_end = max(0, self._min_tokens - len(reply))
+        if self._grammar:
+            self._grammar.restart(reply)
 
     def pick(self, logits: Logits, allows: Callable[[int], bool] | None = None) -> int:
         row = np.add(logits, self._bias, out=self._biased)
         if self._tokens_until_end:
             self._tokens_until_end -= 1
             row[self._endings] = -np.inf
+        if self._grammar:
+            self._grammar.mask(row)
         token = self._draw(row)
         # A ban comes ahead of every cut, so the next best tokens move up and no dead end forms.
         while allows and not allows(token):
@@ -55,17 +66,18 @@ class Sampler:
             token = self._draw(row)
         for stage in self._stages:
             stage.accept(token)
+        if self._grammar:
+            self._grammar.accept(token)
         return token
 
     def _draw(self, row: Logits) -> int:
         best = row.max()
         if best == -np.inf:
-            raise EngineError("The request's bans leave no token to write.")
-        if not np.isfinite(best):
             raise EngineError(
-                "The model's output is not a number. The file may be damaged, or the KV cache "
-                "type too coarse for it."
+                "The request's bans and constraints leave no token to write. Lift one of them."
             )
+        if not np.isfinite(best):
+            raise NotANumber
         stages = self._stages
         if isinstance(stages[0], Penalties):
             # Ids still equal indexes here, which saves a pass over the vocabulary.

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tapster.native.request import Message, Role
+from tapster.native.request import Message, Request
 from tapster.presets.building.macros import expand
 from tapster.presets.building.scene import Scene
-from tapster.presets.chat_template import ChatTemplate, placeholder
+from tapster.presets.chat_template import ChatTemplate, continues, placeholder
 from tapster.presets.files.library import Preset
 from tapster.presets.files.schema import DEFAULT_STORY, Format
+from tapster.presets.tools.grammar import callable_tools
 
 _STORY_FIELDS = (
     *("system", "description", "personality", "scenario", "persona", "wibefore", "wiafter"),
@@ -19,36 +19,53 @@ _STORY_FIELDS = (
 
 
 @dataclass(frozen=True)
+class Laid:
+    prompt: str
+    # What the template was given; none if a format laid the prompt out.
+    messages: tuple[Message, ...] = ()
+
+
+def in_template(messages: Sequence[Message], request: Request, template: ChatTemplate) -> Laid:
+    tools = request.tools if callable_tools(request) else ()
+    return Laid(template.render(messages, request.template_variables, tools), tuple(messages))
+
+
+@dataclass(frozen=True)
 class Layout:
     scene: Scene
     preset: Preset
     template: ChatTemplate
-    variables: dict[str, Any]
+    request: Request
 
     @property
     def continues(self) -> bool:
         """Whether the model goes on with the last message, and starts none."""
         scene = self.scene
-        is_last = bool(scene.history) and scene.history[-1].role == "assistant"
+        is_last = bool(scene.history) and continues(scene.history[-1])
         return is_last and scene.impersonation is None and not self.preset.character.silent_message
 
-    def render(self, examples: Sequence[list[Message]], history: Sequence[Message]) -> str:
+    def render(self, examples: Sequence[list[Message]], history: Sequence[Message]) -> Laid:
         turns = self._turns(history)
         if self.preset.format:
-            return self._in_format(self.preset.format, examples, turns)
+            return Laid(self._in_format(self.preset.format, examples, turns))
         return self._in_template(examples, turns)
 
     def _turns(self, history: Sequence[Message]) -> list[Message]:
         scene, character = self.scene, self.preset.character
         turns = list(history)
-        if character.silent_message and turns and turns[-1].role == "assistant":
+        if character.silent_message and turns and continues(turns[-1]):
             turns.append(
                 Message(role="user", content=expand(character.silent_message, self.scene.names))
             )
         # A message that is being continued stays last.
         end = len(turns) - self.continues
         placed = [(index, 1, turn) for index, turn in enumerate(turns)]
-        placed += [(max(0, min(end, len(turns) - depth)), 0, turn) for depth, turn in scene.inserts]
+        for depth, turn in scene.inserts:
+            at = max(0, min(end, len(turns) - depth))
+            # Nothing may come between a call and its result.
+            while 0 < at < len(turns) and turns[at].role == "tool":
+                at -= 1
+            placed.append((at, 0, turn))
         turns = [turn for *_, turn in sorted(placed, key=lambda item: item[:2])]
         if scene.impersonation is not None:
             asked = scene.impersonation or character.impersonation_prompt
@@ -61,7 +78,7 @@ class Layout:
             story, {name: self.template.as_text(text) for name, text in fields.items()}
         ).strip()
 
-    def _in_template(self, examples: Sequence[list[Message]], turns: list[Message]) -> str:
+    def _in_template(self, examples: Sequence[list[Message]], turns: list[Message]) -> Laid:
         # Shown as text: as real turns, the model would take them for things that were said.
         shown = [
             "\n".join(["[Example chat]", *map(self.scene.labelled, example)])
@@ -70,12 +87,11 @@ class Layout:
         story = "\n\n".join(filter(None, [self._story(DEFAULT_STORY), *shown]))
         messages = [Message(role="system", content=story), *turns] if story or not turns else turns
         if self.scene.impersonation is None:
-            return self.template.render(messages, self.variables)
+            return in_template(messages, self.request, self.template)
         mark = placeholder()
-        prompt = self.template.render(
-            [*messages, Message(role="user", content=mark)], self.variables
-        )
-        return prompt.partition(mark)[0]
+        marked = [*messages, Message(role="user", content=mark)]
+        prompt = self.template.render(marked, self.request.template_variables)
+        return Laid(prompt.partition(mark)[0], tuple(messages))
 
     def _in_format(
         self, form: Format, examples: Sequence[list[Message]], turns: list[Message]
@@ -106,7 +122,7 @@ class Layout:
         content = turn.content.removeprefix(f"{turn.name}: ") if turn.name else turn.content
         return header + self.template.as_text(content) + expand(suffix, self.scene.names)
 
-    def _header(self, form: Format, role: Role, own_name: str, prefix: str) -> str:
+    def _header(self, form: Format, role: str, own_name: str, prefix: str) -> str:
         usual = {"user": self.scene.user, "assistant": self.scene.char, "system": "System"}
         values = self.scene.names | {"name": own_name or usual[role]}
         values = {key: self.template.as_text(text) for key, text in values.items()}

@@ -29,6 +29,8 @@ class Scene:
     history: list[Message] = field(default_factory=list)
     # Messages that stand this many from the end of the history, whatever is cut from its start.
     inserts: list[tuple[int, Message]] = field(default_factory=list)
+    # Whether a card's greeting is put ahead of a chat that lacks one.
+    wants_greeting: bool = True
     # Set when the model is to write as the user; empty leaves the wording to the preset.
     impersonation: str | None = None
 
@@ -37,8 +39,8 @@ class Scene:
         return {"char": self.char, "user": self.user}
 
     def labelled(self, message: Message) -> str:
-        speakers = {"user": f"{self.user}: ", "assistant": f"{self.char}: ", "system": ""}
-        return speakers[message.role] + message.content
+        speakers = {"user": f"{self.user}: ", "assistant": f"{self.char}: "}
+        return speakers.get(message.role, "") + message.content
 
 
 def names_in(text: str) -> tuple[str, str]:

@@ -21,7 +21,8 @@ async def stage(
     card: Card | None,
     room: int,
     count_tokens: Callable[[str], Awaitable[int]],
-) -> None:
+) -> list[LoreEntry]:
+    """Returns the lore that fired."""
     character = preset.character
     values = scene.names
     values["persona"] = expand(character.persona, values)
@@ -45,6 +46,7 @@ async def stage(
         (0, Message(role="system", content=post_history)),
     ]
     scene.inserts = [(depth, message) for depth, message in scene.inserts if message.content]
+    return fired
 
 
 def _add_card(
@@ -57,7 +59,8 @@ def _add_card(
     scene.story["system"] = expand(card.system_prompt, values | {"original": original}) or original
     blocks = _EXAMPLE_START.split(expand(card.mes_example, values))
     scene.examples[:0] = filter(None, (_example(block, scene) for block in blocks))
-    if card.first_mes and not any(message.role == "assistant" for message in scene.history[:1]):
+    is_greeted = any(message.role == "assistant" for message in scene.history[:1])
+    if card.first_mes and scene.wants_greeting and not is_greeted:
         scene.history.insert(0, Message(role="assistant", content=expand(card.first_mes, values)))
     deep = card.depth_prompt
     scene.inserts.append((deep.depth, Message(role=deep.role, content=expand(deep.prompt, values))))

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from tapster.native.request import Message, Piece
+from tapster.native.request import Piece
 
 Json = dict[str, Any]
 
@@ -123,44 +123,20 @@ def _piece(value: Any) -> Piece:
 
 
 def prompt(value: Any) -> list[Piece]:
+    only, *others = prompts(value)
+    if others:
+        raise ValueError("only /v1/completions takes several prompts in one request")
+    return only
+
+
+def prompts(value: Any) -> list[list[Piece]]:
+    """Text or a list with token ids in it is one prompt. Any other list holds several."""
     if isinstance(value, str):
-        return [value]
+        return [[value]]
     if not isinstance(value, list):
         raise ValueError("must be text or a list of token ids")
-    if len(value) > 1 and not any(isinstance(item, int) for item in value):
-        raise ValueError("several prompts in one request are not supported; send one at a time")
-    pieces = value[0] if len(value) == 1 and isinstance(value[0], list) else value
-    return list(map(_piece, pieces))
-
-
-def messages(value: Any) -> list[Message]:
-    if not listed(value):
-        raise ValueError("must hold at least one message")
-    parsed = []
-    for index, item in enumerate(value):
-        try:
-            parsed.append(_message(table(item)))
-        except ValueError as error:
-            raise ValueError(f"message {index}: {error}") from error
-    return parsed
-
-
-def _message(item: dict[str, Any]) -> Message:
-    role = "system" if item.get("role") == "developer" else item.get("role")
-    if role in ("tool", "function") or item.get("tool_calls") or item.get("function_call"):
-        raise ValueError("tool calls are not supported")
-    if role not in ("system", "user", "assistant"):
-        raise ValueError("role must be system, user or assistant")
-    content = "" if item.get("content") is None else item["content"]
-    if isinstance(content, list):
-        content = "\n".join(map(_text_part, content))
-    if not isinstance(content, str):
-        raise ValueError("content must be text")
-    name = text(item.get("name") or "")
-    return Message.model_validate({"role": role, "content": content, "name": name})
-
-
-def _text_part(part: Any) -> str:
-    if table(part).get("type") != "text":
-        raise ValueError("only text content is supported, not images, audio or files")
-    return text(part.get("text"))
+    if not value or any(isinstance(item, int) for item in value):
+        return [list(map(_piece, value))]
+    if not all(isinstance(item, str | list) for item in value):
+        raise ValueError("must hold texts, or lists of token ids")
+    return [[item] if isinstance(item, str) else list(map(_piece, item)) for item in value]

@@ -11,28 +11,25 @@ _ONE = (*EMPTY, 1)
 
 # Each with the values at which it changes nothing. A program that sends these relies on them.
 REFUSED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "constrained output": {
-        **dict.fromkeys(("grammar", "grammar_string", "json_schema", "regex", "choice"), EMPTY),
-        **{f"guided_{kind}": EMPTY for kind in ("grammar", "json", "regex", "choice")},
-        "response_format": (*EMPTY, {"type": "text"}),
-    },
-    "tool calls": {
-        **dict.fromkeys(("tools", "functions"), EMPTY),
-        **dict.fromkeys(("tool_choice", "function_call"), (*EMPTY, "none", "auto")),
-    },
-    "several replies to one request": dict.fromkeys(("n", "n_cmpl", "best_of"), (1,)),
     "images or audio": {
         **dict.fromkeys(("images", "image_data", "audio"), EMPTY),
         "modalities": (*EMPTY, ["text"]),
     },
     "LoRA adapters": {"lora": EMPTY},
     "this field": {
-        **dict.fromkeys(("echo", "suffix", "n_indent", "response_fields"), EMPTY),
+        **dict.fromkeys(("suffix", "n_indent", "response_fields", "grammar_retain_state"), EMPTY),
         "post_sampling_probs": EMPTY,
+        **dict.fromkeys(("grammar_lazy", "grammar_triggers", "guided_whitespace_pattern"), EMPTY),
         "t_max_predict_ms": (0, -1),
         "add_generation_prompt": (True,),
         "chat_template": EMPTY,
     },
+}
+# Only OpenAI's routes have a shape for these.
+SEVERAL_REPLIES: dict[str, tuple[Any, ...]] = dict.fromkeys(("n", "n_cmpl", "best_of"), (1,))
+TOOLS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("tools", "functions"), EMPTY),
+    **dict.fromkeys(("tool_choice", "function_call"), (*EMPTY, "none", "auto")),
 }
 # Frontends send these with every request, so a refusal would lock their users out.
 WARNED: dict[str, tuple[Any, ...]] = {
@@ -46,11 +43,15 @@ WARNED: dict[str, tuple[Any, ...]] = {
 }
 
 
+def refuse(body: Json, fields: dict[str, tuple[Any, ...]], message: str) -> None:
+    for name, neutral in fields.items():
+        if name in body and body[name] not in neutral:
+            raise RequestError(message, name)
+
+
 def check_unsupported(body: Json) -> None:
     for feature, fields in REFUSED.items():
-        for name, neutral in fields.items():
-            if name in body and body[name] not in neutral:
-                raise RequestError(f"Tapster does not support {feature}", name)
+        refuse(body, fields, f"Tapster does not support {feature}")
     for name, neutral in WARNED.items():
         if name in body and body[name] not in neutral:
             warn_once(f"Requests set {name}, which Tapster does not support. It has no effect.")

@@ -20,6 +20,7 @@ class Card(Lenient):
     personality: Prose = ""
     scenario: Prose = ""
     first_mes: Prose = ""
+    alternate_greetings: tuple[Prose, ...] = ()
     mes_example: Prose = ""
     system_prompt: Prose = ""
     post_history_instructions: Prose = ""
@@ -29,6 +30,7 @@ class Card(Lenient):
 
 _NAMES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("nickname", "personality", "system_prompt", "post_history_instructions"), ()),
+    "alternate_greetings": (),
     "name": ("charname",),
     "description": ("charpersona",),
     "scenario": ("worldscenario",),
@@ -36,6 +38,22 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "mes_example": ("exampledialogue",),
 }
 _TELLTALES = {"firstmes", "mesexample", "personality", "scenario", "charpersona", "chargreeting"}
+
+
+def set_field(document: Json, field: str, value: object) -> None:
+    """In place of every spelling of it, at the top and under "data", where cards repeat it."""
+    spellings = {field.replace("_", ""), *_NAMES[field]}
+    inner = [
+        item
+        for key, item in document.items()
+        if "data" in folded({key: 0}) and isinstance(item, dict)
+    ]
+    for table in (document, *inner):
+        old = [key for key in table if spellings & folded({key: 0}).keys()]
+        for key in set(old) - {field}:
+            del table[key]
+        if old or table is (inner or [document])[-1]:
+            table[field] = value
 
 
 def card_kind(document: Json) -> str | None:

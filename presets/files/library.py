@@ -13,7 +13,7 @@ from tapster.presets.fields.forms import Json
 from tapster.presets.files.cards import Card, read_card
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.lorebooks import LoreEntry, read_lorebook
-from tapster.presets.files.names import file_stem
+from tapster.presets.files.names import referenced_stem
 from tapster.presets.files.schema import Character, Format, nearest, read_sampling
 from tapster.presets.files.shelf import Shelf
 
@@ -63,6 +63,9 @@ class Library:
             with suppress(BadFile):
                 found[stem] = self.characters.read(path)
         return {stem: found[stem] for stem in found if stem not in (DEFAULT, SIMPLE_PROXY)}
+
+    def card_path(self, character: Character) -> Path | None:
+        return self.cards.paths().get(character.card_stem)
 
     def preset(self, stems: Sequence[str]) -> Preset | None:
         """The files that exist among these, each laid over the one before."""
@@ -115,7 +118,7 @@ class Library:
 
 def _named(shelf: Shelf[Item], asker: Path, key: str, name: str) -> Item:
     paths = shelf.paths()
-    stem = file_stem(name.removesuffix(".toml").removesuffix(".json"))
+    stem = referenced_stem(name)
     if stem not in paths:
         raise BadFile(asker, f"{key}: there is no {name!r}.{nearest(stem, paths)}")
     return shelf.read(paths[stem])

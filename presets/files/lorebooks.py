@@ -52,6 +52,7 @@ LooseRole = Annotated[Role, BeforeValidator(_as_role)]
 
 class LoreEntry(Lenient):
     content: Prose = ""
+    comment: Prose = ""
     keys: Keys = ()
     secondary_keys: Keys = ()
     enabled: bool = True
@@ -81,6 +82,7 @@ class LoreEntry(Lenient):
 
 _ENTRY_NAMES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(LoreEntry.model_fields, ()),
+    "comment": ("name",),
     "keys": ("key",),
     "secondary_keys": ("keysecondary",),
     "order": ("insertionorder",),

@@ -17,3 +17,8 @@ def file_stem(name: str) -> str:
         digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
         return f"{stem[: _MOST_CHARACTERS - 7]}-{digest}".lstrip("-")
     return stem
+
+
+def referenced_stem(name: str) -> str:
+    """A file may name another with its suffix or without."""
+    return file_stem(name.removesuffix(".toml").removesuffix(".json"))

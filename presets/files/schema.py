@@ -12,6 +12,7 @@ from tapster.native.settings import Word
 from tapster.presets.fields import forms
 from tapster.presets.fields.aliases import NAMES, read_settings, with_settings
 from tapster.presets.fields.forms import Json
+from tapster.presets.files.names import referenced_stem
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -75,6 +76,7 @@ class Note(Table):
 class Character(Table):
     name: Trimmed = ""
     match: Texts = ()
+    model: Trimmed = ""
     card: Trimmed = ""
     lorebooks: Texts = ()
     sampler: Trimmed = ""
@@ -94,6 +96,10 @@ class Character(Table):
     rules: Rules = Rules()
     sampling: SamplingTable = Field(default_factory=dict)
     defaults: SamplingTable = Field(default_factory=dict)
+
+    @property
+    def card_stem(self) -> str:
+        return self.card and referenced_stem(self.card)
 
 
 DEFAULT_STORY = (

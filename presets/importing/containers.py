@@ -8,7 +8,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin
 
 from tapster.presets.fields.forms import Json
 from tapster.presets.files.lenient import folded
@@ -105,11 +105,17 @@ def _icon(archive: zipfile.ZipFile, document: Json) -> bytes | None:
     ]
     for icon in sorted(icons, key=lambda icon: icon.get("name") != "main")[:1]:
         # The card is worth having without its picture; the import's report says which it got.
-        with suppress(KeyError, *_IMAGE_ERRORS):
-            raw = _member(archive, str(icon.get("uri")).partition("://")[2])
-            with Image.open(io.BytesIO(raw), formats=["PNG", "JPEG", "WEBP", "GIF"]) as image:
-                return _as_png(image)
+        with suppress(KeyError, ValueError):
+            return as_portrait(_member(archive, str(icon.get("uri")).partition("://")[2]))
     return None
+
+
+def as_portrait(raw: bytes) -> bytes:
+    try:
+        with Image.open(io.BytesIO(raw), formats=["PNG", "JPEG", "WEBP", "GIF"]) as image:
+            return _as_png(ImageOps.exif_transpose(image))
+    except _IMAGE_ERRORS as error:
+        raise ValueError("the portrait is no usable PNG, JPEG, WebP or GIF picture") from error
 
 
 def png_card(document: Json, portrait: bytes | None) -> bytes:

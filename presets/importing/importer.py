@@ -1,10 +1,9 @@
 """Recognises a file, checks it with the reader that will serve it, and stores it."""
 
-import json
 import os
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import tomlkit
 
@@ -17,6 +16,7 @@ from tapster.presets.files.lorebooks import LoreEntry, Position, is_lorebook, re
 from tapster.presets.files.names import file_stem
 from tapster.presets.files.schema import Format, read_sampling
 from tapster.presets.files.shelf import explain
+from tapster.presets.files.writing import as_json, target_of, write_files
 from tapster.presets.importing import tavern
 from tapster.presets.importing.containers import MOST_FILE_BYTES, Unpacked, unpack
 
@@ -34,12 +34,32 @@ class Imported:
     starter: dict[str, bytes] = field(default_factory=dict)
 
 
+class AlreadyStored(ValueError):
+    pass
+
+
 def import_file(path: Path, library: Library, *, name: str = "", replace: bool = False) -> Imported:
     try:
-        if path.stat().st_size > MOST_FILE_BYTES:
+        with path.open("rb") as file:
+            return import_stream(file, path, library, name=name, replace=replace)
+    except AlreadyStored as error:
+        raise BadFile(path, f"{error} Add --force to replace it, or --name NAME") from error
+    except OSError as error:
+        raise BadFile(path, error) from error
+
+
+def import_stream(
+    file: BinaryIO, path: Path, library: Library, *, name: str = "", replace: bool = False
+) -> Imported:
+    """`path` only names the file. Raises `AlreadyStored` or `BadFile`."""
+    try:
+        if file.seek(0, os.SEEK_END) > MOST_FILE_BYTES:
             raise ValueError(f"it is over the limit of {MOST_FILE_BYTES >> 20} MiB")
-        imported = _recognise(unpack(path.read_bytes()), name, path.stem)
+        file.seek(0)
+        imported = _recognise(unpack(file.read()), name, path.stem)
         _store(imported, library.folder, replace=replace)
+    except AlreadyStored:
+        raise
     except (OSError, ValueError, RecursionError, RequestError) as error:
         raise BadFile(path, explain(error)) from error
     return imported
@@ -50,7 +70,7 @@ def _recognise(unpacked: Unpacked, name: str, file_name: str) -> Imported:
     if is_lorebook(document):
         entries, stem = read_lorebook(document), file_stem(name or file_name)
         what = f"a lorebook with {len(entries)} active entries"
-        return Imported(what, {f"lorebooks/{stem}.json": _json(document)}, _idle_lore(entries))
+        return Imported(what, {f"lorebooks/{stem}.json": as_json(document)}, _idle_lore(entries))
     preset = {key.strip().lower(): value for key, value in document.items() if value is not None}
     stem = file_stem(name or str(preset.get("name") or file_name))
     if "input_sequence" in preset or "output_sequence" in preset:
@@ -83,7 +103,7 @@ def _card(unpacked: Unpacked, kind: str, name: str) -> Imported:
     if stem in (DEFAULT, SIMPLE_PROXY):
         stem += "-character"
     # Stored as it came, so that fields we do not know survive.
-    files = {f"cards/{stem}.json": _json(unpacked.document)}
+    files = {f"cards/{stem}.json": as_json(unpacked.document)}
     if unpacked.portrait:
         files[f"cards/{stem}.png"] = unpacked.portrait
     starter = {f"characters/{stem}.toml": _toml({"name": card.name, "card": stem})}
@@ -101,42 +121,18 @@ def _idle_lore(entries: tuple[LoreEntry, ...]) -> list[str]:
     return [name for name, is_used in used.items() if is_used]
 
 
-def _json(document: Json) -> bytes:
-    return json.dumps(document, ensure_ascii=False, indent=2).encode(errors="replace") + b"\n"
-
-
 def _toml(table: Json) -> bytes:
     return tomlkit.dumps(table).encode(errors="replace")
 
 
-def _target(folder: Path, place: str) -> Path:
-    """A file that the user named "Maren.toml" is the same as our "maren.toml"."""
-    wanted = folder / place
-    alike = (
-        path
-        for path in wanted.parent.glob("*")
-        if (file_stem(path.stem), path.suffix.lower()) == (wanted.stem, wanted.suffix)
-    )
-    return max(alike, default=wanted)
-
-
 def _store(imported: Imported, folder: Path, *, replace: bool) -> None:
     for place, data in imported.files.items():
-        target = _target(folder, place)
+        target = target_of(folder, place)
         if not replace and target.exists() and target.read_bytes() != data:
-            raise ValueError(
-                f"{target} exists and differs. Add --force to replace it, or --name NAME"
-            )
-    absent = {
+            raise AlreadyStored(f"{target} exists and differs.")
+    imported.files |= {
         place: data
         for place, data in imported.starter.items()
-        if not _target(folder, place).exists()
+        if not target_of(folder, place).exists()
     }
-    imported.files |= absent
-    for place, data in imported.files.items():
-        target = _target(folder, place)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # A running server must never see half a file.
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            Path(scratch, "new").write_bytes(data)
-            os.replace(Path(scratch, "new"), target)
+    write_files(folder, imported.files)

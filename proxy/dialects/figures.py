@@ -1,13 +1,17 @@
 """The parts of an answer that every dialect spells alike."""
 
-from tapster.native.events import Done, Text, Token
+from dataclasses import replace
+
+from tapster.native.events import Done, Token, Usage
 from tapster.presets.fields.forms import Json
 
 
-def joined(parts: list[Text]) -> Text:
-    """The answer without its reasoning, with the tokens of both."""
-    tokens = tuple(token for part in parts for token in part.tokens)
-    return Text("".join(part.text for part in parts if not part.is_reasoning), tokens)
+def total(dones: list[Done]) -> Done:
+    """Counts and times added up over a batch."""
+    names = [name for name in vars(dones[0].usage) if name.endswith(("_tokens", "_seconds"))]
+    sums: Json = {name: sum(getattr(done.usage, name) for done in dones) for name in names}
+    usage = Usage(**sums, no_splice_reason=dones[0].usage.no_splice_reason)
+    return replace(dones[0], usage=usage, cut_tokens=sum(done.cut_tokens for done in dones))
 
 
 def finish_reason(done: Done) -> str:

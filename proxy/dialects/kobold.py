@@ -1,7 +1,6 @@
 """The KoboldAI and KoboldCpp API."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,11 +12,13 @@ from tapster.native.events import Done, Event, Text, Usage
 from tapster.presets.fields import forms, orders
 from tapster.presets.fields.aliases import optional, required
 from tapster.presets.fields.forms import Json
+from tapster.presets.serving.reply import joined
 from tapster.proxy.body import read_body
 from tapster.proxy.delivery import Delivery
 from tapster.proxy.dialects import figures
 from tapster.proxy.dialects.calls import Calls
 from tapster.proxy.dialects.dialect import Dialect
+from tapster.proxy.dialects.encoding import Outcome
 from tapster.proxy.dialects.reading import read_request
 from tapster.proxy.problems import Problem
 
@@ -30,9 +31,10 @@ _ERROR_TYPES = {
     404: "not_found",
     500: "server_error",
     501: "not_implemented",
+    502: "server_error",
     503: "service_unavailable",
 }
-_STOP_REASONS = {"length": 0, "eos": 1, "stop": 2, "cancelled": 0}
+_STOP_REASONS = {"length": 0, "eos": 1, "stop": 2, "cancelled": 0, "calls": 1}
 
 
 def _error_body(problem: Problem) -> Json:
@@ -74,7 +76,7 @@ class _Encoder:
             else {}
         )
 
-    def chunks(self, event: Event) -> list[Json]:
+    def chunks(self, index: int, event: Event) -> list[Json]:
         if isinstance(event, Text):
             return [{"token": event.text, "finish_reason": None, **self._logprobs(event)}]
         if isinstance(event, Done):
@@ -87,8 +89,8 @@ class _Encoder:
             ]
         return []
 
-    def whole(self, parts: list[Text], done: Done) -> Json:
-        reply = figures.joined(parts)
+    def whole(self, outcomes: list[Outcome]) -> Json:
+        reply, done = joined(outcomes[0].parts), outcomes[0].done
         result = {
             "text": reply.text,
             "finish_reason": figures.finish_reason(done),
@@ -98,9 +100,9 @@ class _Encoder:
         return {"results": [result | self._logprobs(reply)], **figures.report(done)}
 
 
-def _fact(path: str, answer: Callable[[], Json]) -> Route:
+def _fact(path: str, answer: Json) -> Route:
     async def endpoint(_: HttpRequest) -> Response:
-        return JSONResponse(answer())
+        return JSONResponse(answer)
 
     return Route(path, endpoint)
 
@@ -113,13 +115,13 @@ class KoboldApi:
         server = {"result": _SERVER_NAME, "version": _SERVER_VERSION, "protected": protected}
         server |= dict.fromkeys(("txt2img", "vision", "transcribe"), False)
         self.routes = [
-            _fact("/api/v1/model", lambda: {"result": self._service.backend.info.name}),
-            _fact("/api/v1/info/version", lambda: {"result": _API_VERSION}),
-            _fact("/api/v1/config/max_length", lambda: {"value": DEFAULT_MAX_LENGTH}),
-            _fact("/api/v1/config/max_context_length", self._context),
-            _fact("/api/extra/true_max_context_length", self._context),
-            _fact("/api/extra/version", lambda: server),
-            _fact("/api/extra/perf", self._perf),
+            Route("/api/v1/model", self._model),
+            _fact("/api/v1/info/version", {"result": _API_VERSION}),
+            _fact("/api/v1/config/max_length", {"value": DEFAULT_MAX_LENGTH}),
+            Route("/api/v1/config/max_context_length", self._context),
+            Route("/api/extra/true_max_context_length", self._context),
+            _fact("/api/extra/version", server),
+            Route("/api/extra/perf", self._perf),
             Route("/api/v1/generate", partial(self._generate, stream=False), methods=["POST"]),
             Route(
                 "/api/extra/generate/stream", partial(self._generate, stream=True), methods=["POST"]
@@ -129,30 +131,38 @@ class KoboldApi:
             Route("/api/extra/tokencount", self._count_tokens, methods=["POST"]),
         ]
 
-    def _context(self) -> Json:
-        return {"value": self._service.backend.info.context}
+    async def _model(self, _: HttpRequest) -> Response:
+        return JSONResponse({"result": (await self._service.models.described()).backend.info.name})
 
-    def _perf(self) -> Json:
+    async def _context(self, _: HttpRequest) -> Response:
+        return JSONResponse(
+            {"value": (await self._service.models.described()).backend.info.context}
+        )
+
+    async def _perf(self, _: HttpRequest) -> Response:
         service = self._service
-        last = service.last or Done("length", Usage(0), seed=-1)
+        last = service.history.last_done or Done("length", Usage(0), seed=-1)
         timings = figures.report(last)["timings"]
-        return {
+        perf = {
             "last_process": timings["prompt_per_token_ms"],
             "last_eval": timings["predicted_per_token_ms"],
             "last_token_count": last.usage.reply_tokens,
             "last_seed": last.seed,
-            "total_gens": service.finished,
+            "total_gens": service.history.finished,
             "stop_reason": _STOP_REASONS[last.finish],
-            "queue": sum(reply.is_queued for reply in service.active),
+            "queue": service.queued,
             "idle": int(not service.active),
             "uptime": time.monotonic() - service.started,
         }
+        return JSONResponse(perf)
 
     async def _generate(self, http: HttpRequest, *, stream: bool) -> Response:
         body = await read_body(http)
-        request = read_request(body, DIALECT, self._calls.owner)
-        reply = await self._calls.start(http, body, request)
-        return Delivery(reply, DIALECT, _Encoder(reply.request.logprobs is not None), stream=stream)
+        answer = await self._calls.start(
+            http, body, read_request(body, DIALECT, self._calls.owner(http))
+        )
+        encoder = _Encoder(answer.replies[0].request.logprobs is not None)
+        return Delivery(answer, DIALECT, encoder, stream=stream)
 
     async def _check(self, http: HttpRequest) -> Response:
         body = {**http.query_params, **await read_body(http)}
@@ -169,5 +179,13 @@ class KoboldApi:
             required(body, "prompt", forms.text),
             optional(body, "special", forms.switch, True),
         )
-        tokens = await self._service.backend.tokenize(text, add_bos=add_bos)
+        async with self._service.models.borrowed(
+            optional(body, "model", forms.text, "")
+        ) as prompter:
+            backend = prompter.backend
+            if not backend.info.tokenizes:
+                return JSONResponse(
+                    {"value": await backend.count_tokens(text, add_bos=add_bos), "ids": []}
+                )
+            tokens = await backend.tokenize(text, add_bos=add_bos)
         return JSONResponse({"value": len(tokens), "ids": tokens})

@@ -7,37 +7,26 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tapster.native.backend import ModelInfo
 from tapster.native.events import Done, Event, Progress, Text
 from tapster.native.request import Request, Sampling
-from tapster.presets.fields import forms
+from tapster.presets.fields import chats, forms
 from tapster.presets.fields.aliases import ALIASES, optional, required
 from tapster.presets.fields.forms import Json
+from tapster.presets.serving.reply import joined
 from tapster.proxy.body import read_body
 from tapster.proxy.delivery import Delivery
 from tapster.proxy.dialects import figures
 from tapster.proxy.dialects.calls import Calls
 from tapster.proxy.dialects.dialect import LLAMA_DEFAULTS, Dialect
+from tapster.proxy.dialects.encoding import Outcome
 from tapster.proxy.dialects.reading import read_request
 from tapster.proxy.problems import Problem
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    500: "server_error",
-    501: "not_supported_error",
-    503: "unavailable_error",
-}
 _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "none"}
 
 
-def error_type(problem: Problem) -> str:
-    return _ERROR_TYPES.get(problem.status, "invalid_request_error")
-
-
 def _error_body(problem: Problem) -> Json:
-    error = {"code": problem.status, "message": problem.message, "type": error_type(problem)}
+    error = {"code": problem.status, "message": problem.message, "type": problem.type}
     if overflow := problem.overflow:
         error["type"] = "exceed_context_size_error"
         error |= {"n_prompt_tokens": overflow.tokens, "n_ctx": overflow.context}
@@ -75,12 +64,12 @@ class _Encoder:
             content["completion_probabilities"] = figures.probabilities(text.tokens)
         return content
 
-    def chunks(self, event: Event) -> list[Json]:
+    def chunks(self, index: int, event: Event) -> list[Json]:
         match event:
             case Text():
                 return [self._content(event, with_tokens=True)]
             case Done():
-                return [self.whole([], event)]
+                return [self.whole([Outcome(event)])]
             case Progress(total, cached, processed, seconds) if self.with_progress:
                 progress = {"total": total, "cache": cached, "processed": processed}
                 progress["time_ms"] = round(1000 * seconds)
@@ -89,9 +78,10 @@ class _Encoder:
                 ]
         return []
 
-    def whole(self, parts: list[Text], done: Done) -> Json:
+    def whole(self, outcomes: list[Outcome]) -> Json:
+        done = outcomes[0].done
         return {
-            **self._content(figures.joined(parts), with_tokens=self.with_tokens),
+            **self._content(joined(outcomes[0].parts), with_tokens=self.with_tokens),
             "stop": True,
             "model": self.model,
             "prompt": self.prompt,
@@ -114,7 +104,7 @@ class LlamaCppApi:
     dialect = DIALECT
 
     def __init__(self, calls: Calls) -> None:
-        self._calls, self._service = calls, calls.service
+        self._calls, self._models = calls, calls.service.models
         self.routes = [
             Route("/health", self._health),
             Route("/props", self._props),
@@ -124,22 +114,23 @@ class LlamaCppApi:
             Route("/apply-template", self._apply_template, methods=["POST"]),
         ]
 
-    @property
-    def _info(self) -> ModelInfo:
-        return self._service.backend.info
-
     async def _health(self, _: HttpRequest) -> Response:
-        self._service.require_ready()
+        self._models.require_started()
         return JSONResponse({"status": "ok"})
 
     async def _props(self, _: HttpRequest) -> Response:
-        info, defaults = self._info, _settings(Request(sampling=Sampling(**LLAMA_DEFAULTS)))
+        prompter = await self._models.described()
+        info, defaults = (
+            prompter.backend.info,
+            _settings(Request(sampling=Sampling(**LLAMA_DEFAULTS))),
+        )
+        is_used = prompter.template.is_known or not info.takes_messages
         return JSONResponse({
             "default_generation_settings": {"n_ctx": info.context, "params": defaults},
             "total_slots": info.parallel,
             "model_alias": info.name,
             "model_path": info.name,
-            "chat_template": self._service.template.source,
+            "chat_template": prompter.template.source if is_used else "",
             "bos_token": info.bos,
             "eos_token": info.eos,
             "modalities": {"vision": False, "audio": False},
@@ -147,35 +138,43 @@ class LlamaCppApi:
 
     async def _complete(self, http: HttpRequest) -> Response:
         body = await read_body(http)
-        request = read_request(body, DIALECT, self._calls.owner)
+        batch = read_request(body, DIALECT, self._calls.owner(http))
         stream, progress, tokens = (
             optional(body, name, forms.switch, False)
             for name in ("stream", "return_progress", "return_tokens")
         )
-        model = self._info.name
-        reply = await self._calls.start(http, body, request)
-        encoder = _Encoder(reply.request, model, body["prompt"], progress, tokens)
-        return Delivery(reply, DIALECT, encoder, stream=stream)
+        answer = await self._calls.start(http, body, batch)
+        encoder = _Encoder(
+            answer.replies[0].request, answer.model, body["prompt"], progress, tokens
+        )
+        return Delivery(answer, DIALECT, encoder, stream=stream)
 
     async def _tokenize(self, http: HttpRequest) -> Response:
-        body, backend = await read_body(http), self._service.backend
-        tokens = await backend.tokenize(
-            optional(body, "content", forms.text, ""),
-            add_bos=optional(body, "add_special", forms.switch, False),
-            parse_special=optional(body, "parse_special", forms.switch, True),
-        )
-        if not optional(body, "with_pieces", forms.switch, False):
-            return JSONResponse({"tokens": tokens})
-        pairs = zip(tokens, await backend.pieces(tokens), strict=True)
+        body = await read_body(http)
+        async with self._models.borrowed(optional(body, "model", forms.text, "")) as prompter:
+            tokens = await prompter.backend.tokenize(
+                optional(body, "content", forms.text, ""),
+                add_bos=optional(body, "add_special", forms.switch, False),
+                parse_special=optional(body, "parse_special", forms.switch, True),
+            )
+            if not optional(body, "with_pieces", forms.switch, False):
+                return JSONResponse({"tokens": tokens})
+            pairs = zip(tokens, await prompter.backend.pieces(tokens), strict=True)
         return JSONResponse({"tokens": [{"id": id_, "piece": _piece(raw)} for id_, raw in pairs]})
 
     async def _detokenize(self, http: HttpRequest) -> Response:
-        tokens = optional(await read_body(http), "tokens", forms.token_ids, [])
-        return JSONResponse({"content": await self._service.backend.detokenize(tokens)})
+        body = await read_body(http)
+        tokens: list[int] = optional(body, "tokens", forms.token_ids, [])
+        async with self._models.borrowed(optional(body, "model", forms.text, "")) as prompter:
+            return JSONResponse({"content": await prompter.backend.detokenize(tokens)})
 
     async def _apply_template(self, http: HttpRequest) -> Response:
         body = await read_body(http)
-        messages = required(body, "messages", forms.messages)
-        variables = optional(body, "chat_template_kwargs", forms.table, {})
-        prompt = await asyncio.to_thread(self._service.template.render, messages, variables)
+        messages, tools = (
+            required(body, "messages", chats.messages),
+            chats.read_tools(body)["tools"],
+        )
+        variables: Json = optional(body, "chat_template_kwargs", forms.table, {})
+        async with self._models.borrowed(optional(body, "model", forms.text, "")) as prompter:
+            prompt = await asyncio.to_thread(prompter.template.render, messages, variables, tools)
         return JSONResponse({"prompt": prompt})

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from tapster.native.errors import StartupError
+from tapster.native.split_files import PART, parts_of
 
 # The usual balance of size and quality first, then its neighbours, then the extremes.
 _PREFERRED = (
@@ -13,7 +14,6 @@ _PREFERRED = (
     *("Q3_K_L", "Q3_K_M", "IQ3_M", "Q3_K_S", "F16", "FP16", "BF16", "Q2_K", "F32", "FP32"),
 )
 
-_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANT = re.compile(
     r"(?<![a-z0-9])([it]?q\d(?:_(?:[014589klmps]|nl|xx?[sl]))*|(?:b?f|fp)(?:16|32)|mxfp4(?:_moe)?)"
     r"(?![a-z0-9])",
@@ -21,17 +21,8 @@ _QUANT = re.compile(
 )
 
 
-def parts_of(file: str) -> list[str]:
-    """Every file of the model that `file` belongs to, in order."""
-    match = _PART.search(file)
-    if match is None or int(match[2]) == 0:
-        return [file]
-    before, after = file[: match.start(1)], file[match.end(1) :]
-    return [f"{before}{index:05}{after}" for index in range(1, int(match[2]) + 1)]
-
-
 def model_name(file: str) -> str:
-    name = _PART.sub("", PurePosixPath(file).name)
+    name = PART.sub("", PurePosixPath(file).name)
     return re.sub(r"\.gguf$", "", name, flags=re.IGNORECASE)
 
 

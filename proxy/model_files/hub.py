@@ -2,7 +2,7 @@
 
 import glob
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snap
 from huggingface_hub.file_download import repo_folder_name
 
 from tapster.native.errors import StartupError
+from tapster.native.split_files import parts_of
 from tapster.proxy.model_files import checkpoint, conversions, gguf_names
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,12 @@ def fetch(repo: str, quant: str | None) -> Path:
         return _find_downloaded(repo, quant) or _download_model(repo, quant)
 
 
+def fetch_files(repo: str, files: Sequence[str]) -> Path:
+    """A folder with those of the files that the repo has. The library falls back on its cache."""
+    with _explain_failures(repo):
+        return Path(snapshot_download(repo, allow_patterns=list(files)))
+
+
 def _find_downloaded(repo: str, quant: str | None) -> Path | None:
     # Older snapshots count too: an edit to a repo's README starts a new one.
     cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
@@ -34,7 +41,7 @@ def _find_downloaded(repo: str, quant: str | None) -> Path | None:
             if first_part is None:
                 needed = _metadata_files(listing) + checkpoint.weight_files(snapshot)
             else:
-                needed = gguf_names.parts_of(first_part)
+                needed = parts_of(first_part)
         except StartupError:
             continue  # the repo may have gained the model since
         if all((snapshot / file).is_file() for file in needed):
@@ -58,7 +65,7 @@ def _download_model(repo: str, quant: str | None) -> Path:
     first_part = _choose_gguf(repo, listing, quant)
     if first_part is not None:
         logger.info("Downloading %s from %s", gguf_names.model_name(first_part), repo)
-        return _download(repo, listing, gguf_names.parts_of(first_part)) / first_part
+        return _download(repo, listing, parts_of(first_part)) / first_part
 
     logger.info("Downloading %s", repo)
     folder = _download(repo, listing, _metadata_files(listing))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tapster.native.errors import StartupError
+from tapster.native.split_files import parts_of
 from tapster.proxy.model_files import conversions, gguf_names
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -61,7 +62,7 @@ def _split_quant(name: str) -> tuple[str, str | None]:
 
 
 def _from_file(path: Path) -> ModelFile:
-    parts = [path.with_name(part) for part in gguf_names.parts_of(path.name)]
+    parts = [path.with_name(part) for part in parts_of(path.name)]
     if missing := [part.name for part in parts if not part.is_file()]:
         raise StartupError(
             f"The model has {len(parts)} parts, but {path.parent} lacks {', '.join(missing)}. "

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from tapster.native.engine import Engine
-from tapster.native.settings import CacheSettings, ModelSettings
+from tapster.native.process.supervisor import LocalBackend
+from tapster.native.settings import EngineSpec, ModelSettings
+from tapster.presets.casting import cast
 from tapster.presets.chat_template import ChatTemplate
 from tapster.presets.files.library import Library
 from tapster.presets.prompting import Prompter
 from tapster.presets.sandbox import Sandbox
-from tapster.proxy.dialects import openai
-from tapster.proxy.dialects.reading import read_request
+from tapster.proxy.dialects.openai_shapes import DIALECT
+from tapster.proxy.dialects.reading import read_chat, read_prompts
 
 
 @pytest.fixture
@@ -24,23 +25,30 @@ def samples():
 
 
 @pytest.fixture(scope="package")
-def backend(tiny_model):
-    engine, sandbox = (
-        Engine(tiny_model(), "tiny", ModelSettings(threads=1), CacheSettings()),
-        Sandbox(),
-    )
-    yield engine, ChatTemplate(engine.info, sandbox)
-    sandbox.close()
-    engine.close()
+def backend(tiny_model, sandbox):
+    spec = EngineSpec(tiny_model(), "tiny", ModelSettings(threads=1))
+    loop = asyncio.new_event_loop()
+    engine = loop.run_until_complete(LocalBackend.open(spec, lambda _: None, pytest.fail))
+    yield loop.run_until_complete, engine, ChatTemplate(engine.info, sandbox)
+    loop.run_until_complete(engine.close())
+    loop.close()
+
+
+@pytest.fixture(scope="package")
+def sandbox():
+    running = Sandbox()
+    yield running
+    running.close()
 
 
 class Home:
     """A data folder, and what becomes of requests there. One token is one byte."""
 
-    def __init__(self, folder, engine, template):
+    def __init__(self, folder, run, engine, template):
+        self._run = run
         self.folder = folder
         self.library = Library(folder)
-        self._prompter = Prompter(self.library, template, engine)
+        self._prompter = Prompter(template, engine)
         self._clock = 0
 
     def write(self, place, content):
@@ -57,8 +65,8 @@ class Home:
         if turns:
             keys = ("role", "content", "name")
             body["messages"] = [dict(zip(keys, turn, strict=False)) for turn in turns]
-        request = read_request(body, openai.DIALECT, "", chat="messages" in body)
-        return asyncio.run(self._prompter.prepare(request))
+        (request,) = (read_chat if "messages" in body else read_prompts)(body, DIALECT, "").requests
+        return self._run(self._prompter.prepare(request, cast(request, self.library)))
 
     def prompt(self, *turns, **body):
         return self.prepare(*turns, **body).request.prompt[0]

@@ -1,14 +1,16 @@
-from pathlib import Path
+import socket
 
 import pytest
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
-from tapster.presets.files.library import Library
-from tapster.proxy.app import build_app
-from tapster.proxy.config import Config
-from tapster.proxy.service import Service
+from tests.support.apis import ask
+from tests.support.routes import route_table
 from tests.support.server import tapster
 
-PATHS = [route.path for route in build_app(Service(Library(Path())), Config()).routes]
+ROUTES = route_table()
+PAGE = [(method, path) for method, path in ROUTES if path == "/" or path.startswith("/ui/")]
+OPEN = [("GET", "/health"), ("POST", "/ui/login"), ("GET", "/ui/static/1")]
 FRIEND = "http://localhost:8000"
 
 
@@ -16,26 +18,82 @@ FRIEND = "http://localhost:8000"
 def guarded(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     config = folder / "config.toml"
-    config.write_text(f'allowed_hosts = ["Llm.Example"]\nallowed_origins = ["{FRIEND}/"]')
-    with tapster(folder, "-m", tiny_model(), "--config", config, "--api-key", "s3cret") as running:
+    config.write_text(
+        f'allowed_hosts = ["Llm.Example"]\nallowed_origins = ["{FRIEND}/"]\napi_keys = ["guest"]'
+    )
+    flags = ("-m", tiny_model(), "-t", 1, "--config", config, "--api-key", "s3cret", "--verbose")
+    with tapster(folder, *flags) as running:
         yield running
 
 
-@pytest.mark.parametrize("method", ["GET", "POST"])
-def test_with_a_key_every_route_but_health_needs_it(guarded, method):
-    def statuses(**headers):
-        return {
-            path: guarded.client.request(method, path, headers=headers).status_code
-            for path in PATHS
-        }
+def knock(server, method, path, headers):
+    """The status and the text of the answer."""
+    if method != "WS":
+        response = server.client.request(method, path, headers=headers)
+        return response.status_code, response.text
+    others = {name: value for name, value in headers.items() if name != "Host"}
+    address = f"ws://{headers.get('Host', f'127.0.0.1:{server.port}')}{path}"
+    try:
+        with (
+            socket.create_connection(("127.0.0.1", server.port)) as line,
+            connect(address, sock=line, additional_headers=others),
+        ):
+            return 101, ""
+    except InvalidStatus as refusal:
+        return refusal.response.status_code, refusal.response.body.decode()
 
+
+def refused(server, status, **headers):
+    return [route for route in ROUTES if knock(server, *route, headers)[0] == status]
+
+
+def test_with_a_key_every_route_needs_it_but_health_and_the_form_that_asks(guarded):
+    assert ("WS", "/ui/chats/1/socket") in ROUTES
     for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "s3cret"}):
-        assert [path for path, status in statuses(**headers).items() if status != 401] == [
-            "/health"
-        ]
-    assert 401 not in statuses(Authorization="Bearer s3cret").values()
-    assert 401 not in statuses(**{"X-API-Key": "s3cret"}).values()
-    assert "s3cret" not in guarded.log
+        assert refused(guarded, 401, **headers) == [r for r in ROUTES if r not in OPEN]
+    assert refused(guarded, 401, Authorization="Bearer s3cret") == []
+    assert refused(guarded, 401, **{"X-API-Key": "s3cret"}) == []
+
+
+def test_a_further_key_opens_the_apis_but_no_chat_and_no_prompt(guarded):
+    guest = {"X-API-Key": "guest"}
+
+    assert refused(guarded, 401, **guest) == [route for route in PAGE if route not in OPEN]
+    assert knock(guarded, "GET", "/tapster/last-prompt", guest)[0] == 403
+    assert guarded.client.post("/ui/login", data={"key": "guest"}).status_code == 403
+
+
+def test_the_pages_cookie_opens_the_page_only(guarded):
+    cookie = guarded.client.post("/ui/login", data={"key": "s3cret"}).headers["set-cookie"]
+    guarded.client.cookies.clear()
+
+    assert "s3cret" not in cookie and "HttpOnly" in cookie and "SameSite=strict" in cookie
+    kept_out = refused(guarded, 401, Cookie=cookie.partition(";")[0])
+    assert kept_out == [route for route in ROUTES if route not in (*PAGE, *OPEN)]
+
+
+def test_keys_share_no_cache_and_no_reply_and_stay_out_of_the_log_with_their_prompts(guarded):
+    prompt = "The ferryman's password is marmalade. " * 4
+
+    def as_holder_of(key):
+        guarded.client.headers["X-API-Key"] = key
+        try:
+            polled = guarded.post("/api/extra/generate/check", genkey="g")["results"][0]["text"]
+            answer = ask(guarded, "kobold", prompt, max_length=8, genkey="g", ban_eos_token=True)
+        finally:
+            del guarded.client.headers["X-API-Key"]
+        return answer.timings["cache_n"] > 0, polled != ""
+
+    seen = list(map(as_holder_of, ("s3cret", "guest", "s3cret", "guest")))
+
+    assert seen == [(False, False), (False, False), (True, True), (True, True)]
+    assert not any(word in guarded.log for word in ("s3cret", "guest", "marmalade"))
+
+
+def test_an_allowed_origin_reaches_the_apis_but_not_the_page(guarded):
+    kept_out = refused(guarded, 403, Origin=FRIEND, Authorization="Bearer s3cret")
+
+    assert kept_out == [("GET", "/tapster/last-prompt"), *PAGE]
 
 
 def test_a_refusal_is_in_the_routes_dialect(guarded):
@@ -55,9 +113,9 @@ def test_a_refusal_is_in_the_routes_dialect(guarded):
     ],
 )
 def test_an_unknown_host_or_a_foreign_origin_is_told_the_setting(server, headers, setting):
-    for path in PATHS:
-        response = server.client.get(path, headers=headers)
-        assert (response.status_code, setting in response.text) == (403, True)
+    for route in ROUTES:
+        status, text = knock(server, *route, headers)
+        assert (status, setting in text) == (403, True), route
 
 
 @pytest.mark.parametrize("host", ["localhost:5001", "127.0.0.1", "[::1]:5001"])

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tapster.proxy.cli import main
-from tapster.proxy.server import STARTER_MODEL
+from tapster.proxy.offers import STARTER_MODEL
 from tests.support import stand_in_hub
 from tests.support.apis import ask
 from tests.support.server import tapster

@@ -1,6 +1,5 @@
 import json
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -10,6 +9,7 @@ import pytest
 from tests.support.apis import APIS, ask, call, text_of
 from tests.support.models import one_layer_model
 from tests.support.server import events, tapster
+from tests.support.waiting import until
 
 CONTEXT = 8192
 LONG = {"max_tokens": 7000, "ignore_eos": True}
@@ -28,14 +28,6 @@ def perf(server):
 
 def text_so_far(server, genkey):
     return server.post("/api/extra/generate/check", genkey=genkey)["results"][0]["text"]
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return result
 
 
 @contextmanager

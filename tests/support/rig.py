@@ -12,7 +12,7 @@ from tapster.native.events import Done, Text, Usage
 from tapster.native.job import Job
 from tapster.native.loader import load
 from tapster.native.request import Request, Sampling
-from tapster.native.settings import CacheSettings, ModelSettings
+from tapster.native.settings import CacheSettings, EngineSpec, ModelSettings, TokenizerFile
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -62,10 +62,25 @@ class Reply:
 
 class Rig(ExitStack):
     def __init__(
-        self, model: Path, cache: dict | None = None, folder: Path | None = None, **settings: Any
+        self,
+        model: Path,
+        cache: dict | None = None,
+        folder: Path | None = None,
+        tokenizer: TokenizerFile | None = None,
+        **settings: Any,
     ) -> None:
         super().__init__()
-        loaded = load(model, ModelSettings(**settings), CacheSettings(**cache or {}), folder, self)
+        loaded = load(
+            EngineSpec(
+                model,
+                model.stem,
+                ModelSettings(**settings),
+                CacheSettings(**cache or {}),
+                folder,
+                tokenizer,
+            ),
+            self,
+        )
         self.scheduler, self.vocabulary = loaded.scheduler, loaded.vocabulary
         self.cache = self.scheduler.cache
         self.context = self.cache.pool.context

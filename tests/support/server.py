@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import httpx
+import psutil
 
 START_SECONDS = 300
 
@@ -29,10 +31,17 @@ def events(response: httpx.Response) -> Iterator[Any]:
 
 
 class ServerProcess:
-    """Any server that takes --port and answers /health."""
+    """Any server that takes --port."""
 
-    def __init__(self, command: list[Any], folder: Path, env: dict[str, str] | None = None) -> None:
-        self.port = free_port()
+    def __init__(
+        self,
+        command: list[Any],
+        folder: Path,
+        env: dict[str, str] | None = None,
+        port: int | None = None,
+        health: str = "/health",
+    ) -> None:
+        self.port, self._health = port or free_port(), health
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = httpx.Client(base_url=self.url, timeout=600, trust_env=False)
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,13 +63,20 @@ class ServerProcess:
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
-                if self.client.get("/health").status_code == status:
+                if self.client.get(self._health).status_code == status:
                     return self
             except httpx.TransportError:
                 pass
             time.sleep(0.05)
         self.stop()
         raise RuntimeError(f"The server did not start:\n{self.log[-3000:]}")
+
+    def engines(self) -> list[psutil.Process]:
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found += [child] if "tapster.native.process.worker" in child.cmdline() else []
+        return found
 
     def post(self, path: str, **body: Any) -> Any:
         response = self.client.post(path, json=body)
@@ -82,6 +98,8 @@ class ServerProcess:
         self.stop()
 
 
-def tapster(folder: Path, *flags: Any, env: dict[str, str] | None = None) -> ServerProcess:
+def tapster(
+    folder: Path, *flags: Any, env: dict[str, str] | None = None, port: int | None = None
+) -> ServerProcess:
     command = [sys.executable, "-m", "tapster.proxy", "--data-dir", folder, *flags]
-    return ServerProcess(command, folder, env)
+    return ServerProcess(command, folder, env, port)

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from tapster.native.cache.disk import clear_folder
+from tapster.native.cache.file_names import clear_folder
 from tests.support.chats import NOISE, chat, distance_from_cold, words
 
 # The tiny model's cells take half a KiB each, so this holds two chats of 1,500 tokens.

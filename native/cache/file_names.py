@@ -1,0 +1,31 @@
+"""The names of the disk tier's files, which tell the model and the owner without being opened."""
+
+import hashlib
+import uuid
+from pathlib import Path
+
+SUFFIX = ".kv"
+PARTIAL_SUFFIX = ".partial"
+
+
+def _tag(owner: str) -> str:
+    return hashlib.sha256(owner.encode()).hexdigest()[:16]
+
+
+def new_path(folder: Path, fingerprint: str, owner: str) -> Path:
+    return folder / f"{fingerprint}-{_tag(owner)}-{uuid.uuid4().hex}{SUFFIX}"
+
+
+def delete_owned(folder: Path, owner: str) -> None:
+    """Of every model, loaded or not."""
+    for file in folder.glob(f"*-{_tag(owner)}-*{SUFFIX}"):
+        file.unlink(missing_ok=True)
+
+
+def clear_folder(folder: Path) -> int:
+    """Deletes the cache's files, and no others. Returns the bytes freed."""
+    files = [*folder.glob(f"*{SUFFIX}"), *folder.glob(f"*{PARTIAL_SUFFIX}")]
+    size = sum(file.stat().st_size for file in files)
+    for file in files:
+        file.unlink()
+    return size

@@ -1,0 +1,1 @@
+"""The engine in a child process, since llama.cpp aborts on errors."""

@@ -1,0 +1,131 @@
+"""The local backend: keeps an engine's process running, and starts another when it dies."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from tapster.native.backend import Generation, ModelInfo, Report, Status
+from tapster.native.errors import StartupError, TapsterError, Unavailable
+from tapster.native.process.child import Child, EngineDied
+from tapster.native.request import Request
+from tapster.native.settings import EngineSpec
+
+log = logging.getLogger(__name__)
+
+# With no reply finished in between. Above a client's three tries of one deadly request.
+MOST_CRASHES = 5
+# For writing the cache to a slow disk.
+_CLOSE_SECONDS = 120
+
+
+async def _load(spec: EngineSpec, report: Report) -> tuple[Child, ModelInfo]:
+    child = await Child.spawn(report)
+    try:
+        level = logging.getLogger("tapster").getEffectiveLevel()
+        return child, await child.call("load", spec, level)
+    except EngineDied as error:
+        raise StartupError(
+            f"The engine stopped while it loaded {spec.path}: {await child.ended}. Lower "
+            "--ctx-size or use a smaller quantisation; if the file is damaged, download it again."
+        ) from error
+    except BaseException:
+        await child.end()
+        raise
+
+
+class LocalBackend:
+    def __init__(
+        self, spec: EngineSpec, child: Child, info: ModelInfo, on_failure: Callable[[str], object]
+    ) -> None:
+        self._spec, self._child, self.info = spec, child, info
+        self._on_failure = on_failure
+        self.failure: str | None = None
+        self._restarts = 0
+        self._settled = asyncio.Event()
+        self._settled.set()
+        self._supervisor = asyncio.create_task(self._supervise())
+
+    @classmethod
+    async def open(
+        cls, spec: EngineSpec, report: Report, on_failure: Callable[[str], object]
+    ) -> "LocalBackend":
+        """Returns once the model is loaded, or raises `StartupError`."""
+        return cls(spec, *await _load(spec, report), on_failure)
+
+    async def _supervise(self) -> None:
+        crashes = 0
+        while True:
+            cause = await asyncio.shield(self._child.ended)
+            crashes = 1 if self._child.has_finished_a_reply else crashes + 1
+            self._settled.clear()
+            while crashes < MOST_CRASHES:
+                log.error("The engine stopped: %s. It is starting again.", cause)
+                try:
+                    self._child, _ = await _load(self._spec, lambda _: None)
+                    break
+                except TapsterError as error:
+                    crashes, cause = crashes + 1, str(error).rstrip(".")
+            else:
+                self._stop(
+                    f"The engine for {self.info.name} stopped {crashes} times in a row, so it is "
+                    f"not started again. The last time, {cause}. --verbose shows llama.cpp's log."
+                )
+                self._on_failure(str(self.failure))
+                return
+            self._restarts += 1
+            self._settled.set()
+
+    def _stop(self, reason: str) -> None:
+        self.failure = reason
+        self._settled.set()
+
+    async def _running(self) -> Child:
+        while self.failure is None and self._child.ended.done():
+            self._settled.clear()
+            await self._settled.wait()
+        if self.failure is not None:
+            raise Unavailable(self.failure)
+        return self._child
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        return await (await self._running()).call(method, *arguments)
+
+    async def start(self, request: Request) -> Generation:
+        return await (await self._running()).start(request)
+
+    async def count_tokens(self, text: str, *, add_bos: bool) -> int:
+        return len(await self.tokenize(text, add_bos=add_bos))
+
+    async def tokenize(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:
+        return list(await self._call("tokenize", text, add_bos, parse_special))
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return b"".join(await self.pieces(tokens)).decode(errors="replace")
+
+    async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        return list(await self._call("pieces", tokens))
+
+    async def status(self) -> Status:
+        facts = [("Engine restarts", str(self._restarts))]
+        with suppress(psutil.Error, TapsterError):
+            resident = psutil.Process(self._child.pid).memory_info().rss
+            facts.insert(0, ("Engine memory", f"{resident >> 20:,} MiB"))
+            return Status(tuple(facts), await self._child.call("cached_chats"))
+        return Status(tuple(facts))
+
+    async def forget(self, owner: str) -> None:
+        # An engine that has died remembers nothing.
+        with suppress(EngineDied):
+            await self._child.call("forget", owner)
+
+    async def close(self) -> None:
+        self._supervisor.cancel()
+        self._stop("Tapster is shutting down.")
+        with suppress(TapsterError, TimeoutError):
+            await asyncio.wait_for(self._child.call("close"), _CLOSE_SECONDS)
+        await self._child.end()
+        await asyncio.wait([self._supervisor])

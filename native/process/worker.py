@@ -1,0 +1,111 @@
+"""The child: runs an engine for its parent, and exits when its pipe closes."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from tapster.native.backend import ModelInfo
+from tapster.native.errors import EngineError, TapsterError
+from tapster.native.events import Done, Event
+from tapster.native.process import wire
+from tapster.native.request import Request
+from tapster.native.settings import EngineSpec
+
+if TYPE_CHECKING:
+    from tapster.native.engine import Engine
+    from tapster.native.job import Job
+
+log = logging.getLogger("tapster.engine")
+
+
+class _Worker(logging.Handler):
+    _engine: "Engine"
+
+    def __init__(self, pipe: BinaryIO) -> None:
+        super().__init__()
+        self._pipe, self._writing = pipe, threading.Lock()
+        self._jobs: dict[int, Job] = {}
+        # One thread starts jobs, so that they queue in the order in which they came.
+        self._starter, self._others = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send("log", record.levelno, self.format(record))
+
+    def _send(self, kind: str, number: int, value: object) -> None:
+        with self._writing, suppress(OSError):
+            self._pipe.write(wire.pack(kind, number, value))
+            self._pipe.flush()
+
+    def take(self, note: wire.Note) -> None:
+        if note.kind == "start":
+            work = partial(self._start, note.number, *note.value)
+            self._starter.submit(self._answer, note.number, work)
+        elif note.kind == "cancel":
+            self._starter.submit(self._cancel, note.number)
+        else:
+            owner = self if note.kind == "load" else self._engine
+            work = partial(getattr(owner, note.kind), *note.value)
+            self._others.submit(self._answer, note.number, work)
+
+    def _answer(self, number: int, work: Callable[[], Any]) -> None:
+        try:
+            self._send("answer", number, work())
+        except TapsterError as error:
+            self._send("answer", number, error)
+        except Exception as error:
+            # The parent must not be left waiting, whatever it was.
+            log.exception("The engine failed.")
+            self._send("answer", number, EngineError(f"The engine failed: {error!r}"))
+
+    def load(self, spec: EngineSpec, log_level: int) -> ModelInfo:
+        logging.getLogger("tapster").setLevel(log_level)
+        # Imported late: loading libllama may fail, and the parent must learn why.
+        from tapster.native.engine import Engine
+
+        self._engine = Engine(spec, partial(self._send, "progress", 0))
+        return self._engine.info
+
+    def _start(self, number: int, request: Request) -> str:
+        ended = threading.Event()
+
+        def emit(event: Event | TapsterError) -> None:
+            if isinstance(event, Done | TapsterError):
+                ended.set()
+                self._jobs.pop(number, None)
+            self._send("event", number, event)
+
+        self._jobs[number] = job = self._engine.submit(request, emit)
+        if ended.is_set():
+            self._jobs.pop(number, None)
+        return b"".join(self._engine.pieces(job.prompt.tokens.tolist())).decode(errors="replace")
+
+    def _cancel(self, number: int) -> None:
+        if job := self._jobs.get(number):
+            job.cancelled = True
+
+
+def main() -> None:
+    # Ctrl-C and a service manager signal the whole group; the parent decides how this ends.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    # Whatever C code prints must not land among the pickles.
+    worker = _Worker(open(os.dup(1), "wb"))  # noqa: SIM115
+    os.dup2(2, 1)
+    logging.getLogger("tapster").addHandler(worker)
+    try:
+        while head := sys.stdin.buffer.read(wire.LENGTH.size):
+            worker.take(wire.unpack(sys.stdin.buffer.read(*wire.LENGTH.unpack(head))))
+    finally:
+        # At once, even in the middle of a load or a step.
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

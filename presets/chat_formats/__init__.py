@@ -1,0 +1,1 @@
+"""Layouts that take the place of a model's template, by llama-cpp-python's names."""

@@ -1,0 +1,43 @@
+"""Writes files into the data folder."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from tapster.presets.fields.forms import Json
+from tapster.presets.files.names import file_stem
+
+
+def as_json(document: Json) -> bytes:
+    return json.dumps(document, ensure_ascii=False, indent=2).encode(errors="replace") + b"\n"
+
+
+def target_of(folder: Path, place: str) -> Path:
+    """A file that the user named "Maren.toml" is the same as our "maren.toml"."""
+    wanted = folder / place
+    alike = (
+        path
+        for path in wanted.parent.glob("*")
+        if (file_stem(path.stem), path.suffix.lower()) == (wanted.stem, wanted.suffix)
+    )
+    return max(alike, default=wanted)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """All are written before any is put in place: a full disk or a reader never meets half."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as scratches:
+        moves = []
+        for place, data in files.items():
+            target = target_of(folder, place)
+            target.parent.mkdir(exist_ok=True)
+            new = Path(
+                scratches.enter_context(tempfile.TemporaryDirectory(dir=target.parent)), "new"
+            )
+            new.write_bytes(data)
+            moves.append((new, target))
+        for new, target in moves:
+            os.replace(new, target)

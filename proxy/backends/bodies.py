@@ -1,0 +1,206 @@
+"""Writes a request in another server's words, and says once what that server cannot do."""
+
+import secrets
+from typing import Any
+
+from tapster.native.errors import RequestError
+from tapster.native.request import Message, Request, Sampling
+from tapster.native.warn_once import warn_once
+from tapster.presets.chat_template import continues
+from tapster.presets.fields.aliases import ALIASES
+from tapster.presets.fields.forms import Json
+from tapster.presets.tools.history import described
+from tapster.proxy.backends.conversions import CONVERSIONS, Around
+from tapster.proxy.backends.kinds import KINDS, Kind
+
+_OWN = (
+    "max_tokens",
+    "add_bos",
+    "stop_at_eos",
+    "show_special",
+    "logprobs",
+    "cache_mode",
+    "template_variables",
+)
+_NEUTRAL = dict(Sampling()) | {name: getattr(Request(), name) for name in _OWN}
+# What switches each stage off.
+_STAGES: dict[str, tuple[str, ...]] = {
+    "penalties": ("repeat_penalty", "presence_penalty", "frequency_penalty"),
+    "dry": ("dry_multiplier",),
+    "xtc": ("xtc_probability",),
+    "temperature": ("temperature", "dynatemp_range", "smoothing_factor"),
+    **{
+        name: (name,)
+        for name in ("top_n_sigma", "top_k", "top_a", "tail_free", "typical", "top_p", "min_p")
+    },
+}
+# These matter only while one of the others is on.
+_TUNES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("penalty_range", "penalty_slope", "penalize_newline"), _STAGES["penalties"]),
+    **dict.fromkeys(
+        ("dry_base", "dry_allowed_length", "dry_range", "dry_breakers"), _STAGES["dry"]
+    ),
+    **dict.fromkeys(("mirostat_tau", "mirostat_eta"), ("mirostat",)),
+    "xtc_threshold": _STAGES["xtc"],
+    "dynatemp_exponent": ("dynatemp_range",),
+    "smoothing_curve": ("smoothing_factor",),
+    "adaptive_decay": ("adaptive_target",),
+}
+
+
+def _in_force(request: Request) -> Json:
+    """A stage that is off gets its neutral values, which every server reads alike."""
+    sampling = request.sampling
+    values = dict(sampling) | {name: getattr(request, name) for name in _OWN}
+    off = {*_STAGES} - {*sampling.order}
+    off |= {
+        stage
+        for stage, reach in (("penalties", sampling.penalty_range), ("dry", sampling.dry_range))
+        if reach == 0
+    }
+    if not sampling.temperature:
+        off.discard("temperature")
+    values |= {name: _NEUTRAL[name] for stage in off for name in _STAGES[stage]}
+    for name, masters in _TUNES.items():
+        if all(values[master] == _NEUTRAL[master] for master in masters):
+            values[name] = _NEUTRAL[name]
+    if not request.messages:
+        values["template_variables"] = {}
+    return values
+
+
+def _settings(request: Request, kind: Kind, context: int) -> Json:
+    def report(what: str) -> None:
+        warn_once(f"The backend, {kind.title}, cannot take {what}. It has no effect there.")
+
+    around, values = Around(request.sampling, context, report), _in_force(request)
+    # A stop that is to be kept must get past the backend, to be found here.
+    values |= {
+        "stop": () if request.keep_stop else request.stop[: kind.most_stops],
+        "context": context,
+    }
+    body: Json = {}
+    for name, value in values.items():
+        if rule := kind.settings.get(name):
+            body |= _converted(rule, value, around)
+        elif (
+            name in _NEUTRAL
+            and value != _NEUTRAL[name]
+            and (name in request.given or name not in ("order", "top_k", "min_p"))
+        ):
+            report(next(iter(ALIASES[name])))
+    for name, (low, high) in kind.ranges.items():
+        if name in body and not low <= body[name] <= high:
+            body[name] = max(low, min(high, body[name]))
+            warn_once(
+                f"The backend, {kind.title}, takes {name} only from {low} to {high}. "
+                "It is held to that."
+            )
+    if constraint := request.constraint:
+        rules = kind.constraints | (kind.chat_constraints if request.messages else {})
+        if not (rule := rules.get(constraint.kind)):
+            raise RequestError(f"the backend, {kind.title}, cannot enforce this", constraint.field)
+        body |= _converted(rule, constraint.source, around)
+    return body
+
+
+def _converted(rule: str, value: Any, around: Around) -> Json:
+    name, _, conversion = rule.partition(":")
+    converted = CONVERSIONS[conversion](value, around)
+    is_nothing = converted is None or (converted in ((), {}) and name != "dry_sequence_breakers")
+    return {} if is_nothing else {name: converted}
+
+
+def text_body(request: Request, kind: Kind, model: str, context: int) -> Json:
+    if request.score_prompt:
+        raise RequestError("gives the prompt's logprobs only with a local model", "echo")
+    is_text = all(isinstance(piece, str) for piece in request.prompt)
+    if not (is_text or kind.takes_ids):
+        raise RequestError(f"the backend, {kind.title}, takes text and not token ids", "prompt")
+    prompt = "".join(map(str, request.prompt)) if is_text else list(request.prompt)
+    settings, named = _settings(request, kind, context), {"model": model} if model else {}
+    match kind.protocol:
+        case "llamacpp":
+            return {"prompt": prompt, "stream": True, "return_progress": True, **named, **settings}
+        case "koboldcpp":
+            return {
+                "prompt": prompt,
+                "genkey": secrets.token_hex(8),
+                "replace_instruct_placeholders": False,
+                **settings,
+            }
+        case "koboldai":
+            # Or it would add its own story and trim the text.
+            switches = (
+                "use_story",
+                "use_memory",
+                "use_authors_note",
+                "use_world_info",
+                "frmttriminc",
+                "frmtadsnsp",
+            )
+            return {"prompt": prompt, **dict.fromkeys(switches, False), **settings}
+        case "ollama":
+            schema = {"format": settings.pop("format")} if "format" in settings else {}
+            return {"prompt": prompt, "raw": True, "options": settings, **named, **schema}
+        case "horde":
+            return {"prompt": prompt, "params": settings, "models": [model] if model else []}
+    return {
+        "prompt": prompt,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **named,
+        **settings,
+    }
+
+
+def chat_body(request: Request, kind: Kind, model: str, context: int) -> Json:
+    if not kind.chat_path:
+        raise RequestError(f"the backend, {kind.title}, takes no chat", "messages")
+    names = (
+        KINDS[kind.chat_like].model_copy(update={"title": f"{kind.title}'s chat route"})
+        if kind.chat_like
+        else kind
+    )
+    messages = list(request.messages)
+    if continues(messages[-1]) and not messages[-1].content and len(messages) > 1:
+        messages.pop()
+    body = _settings(request, names, context) | {
+        "messages": list(map(_message, messages)),
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    if continues(request.messages[-1]) and request.messages[-1].content:
+        if kind.continuing is None:
+            warn_once(f"The backend, {kind.title}, may not continue a last assistant message.")
+        body |= kind.continuing or {}
+    if request.logprobs is not None and names.settings.get("logprobs"):
+        body |= {"logprobs": True, "top_logprobs": request.logprobs}
+    if request.tools:
+        named = {"type": "function", "function": {"name": request.named_tool}}
+        tools = [tool for tool in request.tools if request.named_tool in ("", tool.name)]
+        # llama-server cannot be told a name, so the other tools are left out as well.
+        takes_names = request.named_tool and kind.name != "llama-server"
+        body |= {
+            "tools": list(map(described, tools)),
+            "tool_choice": named if takes_names else request.tool_choice,
+        }
+        body |= {} if request.parallel_calls else {"parallel_tool_calls": False}
+    body |= {"genkey": secrets.token_hex(8)} if kind.abort_path else {}
+    return body | ({"model": model} if model else {})
+
+
+def _message(message: Message) -> Json:
+    if message.role == "tool":
+        return {"role": "tool", "content": message.content, "tool_call_id": message.call_id}
+    label = f"{message.name}: " if message.name else ""
+    turn: Json = {"role": message.role, "content": label + message.content.removeprefix(label)}
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for call in message.calls
+    ]
+    return turn | ({"tool_calls": calls} if calls else {})

@@ -1,0 +1,170 @@
+"""One reply from a remote server, held to its stop strings on our side too."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+
+from tapster.native.errors import BackendError, RequestError, TapsterError
+from tapster.native.events import Done, Event, Finish, Text, Usage
+from tapster.native.request import Request
+from tapster.native.text import TextStream
+from tapster.presets.fields.forms import Json
+from tapster.proxy.backends.chunks import Chunk
+from tapster.proxy.backends.member import Member, estimate_tokens
+
+log = logging.getLogger(__name__)
+
+# A refusal within this time gets its own status. Some servers send nothing until the first token.
+_ACCEPT_SECONDS = 0.5
+
+
+def prompt_text(request: Request) -> str:
+    if request.messages:
+        return "".join(f"[{message.role}]\n{message.content}\n" for message in request.messages)
+    return request.memory + "".join(
+        piece if isinstance(piece, str) else f"[{piece}]" for piece in request.prompt
+    )
+
+
+class Relay:
+    def __init__(
+        self, request: Request, members: Sequence[Member], on_choice: Callable[[Member], object]
+    ) -> None:
+        """`members` are tried in order, but only until one has written something."""
+        self._request, self._on_choice = request, on_choice
+        self.prompt_text = prompt_text(request)
+        self._events: asyncio.Queue[Event | TapsterError] = asyncio.Queue()
+        self._accepted = asyncio.Event()
+        self._error: TapsterError | None = None
+        self._text = TextStream(request.stop, keep_stop=request.keep_stop)
+        self._began = time.perf_counter()
+        self._first_token: float | None = None
+        self._finish: Finish | None = None
+        self._stop_string, self._cut_tokens, self._written = "", 0, ""
+        self._usage: Json = {}
+        self._is_over = False
+        self._member = members[0]
+        self._move_to(members[0], leaving=False)
+        self.task = asyncio.create_task(self._run(members))
+        self.task.add_done_callback(self._leave)
+
+    def _move_to(self, member: Member, *, leaving: bool = True) -> None:
+        # Counted at once, so that a burst of new chats spreads out.
+        self._member.running -= leaving
+        self._member = member
+        member.running += 1
+        self._on_choice(member)
+
+    def _leave(self, _: object) -> None:
+        self._member.running -= 1
+        self._end("cancelled")
+
+    async def accepted(self) -> None:
+        """Raises an early refusal."""
+        try:
+            await asyncio.wait_for(self._accepted.wait(), _ACCEPT_SECONDS)
+        except TimeoutError:
+            return
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        if self._error and self._first_token is None:
+            raise self._error
+
+    async def _run(self, members: Sequence[Member]) -> None:
+        for member in members:
+            if member is not self._member:
+                self._move_to(member)
+            try:
+                await self._follow(member)
+            except TapsterError as error:
+                if self._finish:
+                    # Only the figures after the reply's end were lost.
+                    break
+                if not isinstance(error, RequestError):
+                    member.failed(error)
+                if isinstance(error, RequestError) or self._first_token or member is members[-1]:
+                    self.fail(error)
+                    return
+            except Exception:
+                log.exception("A remote reply failed.")
+                self.fail(BackendError("Tapster failed on this request. Its log has the details."))
+                return
+            else:
+                break
+        member.worked()
+        self._end(self._finish or "eos")
+
+    async def _follow(self, member: Member) -> None:
+        request, self._cut_tokens = await member.fit(self._request)
+        if not request.messages:
+            self.prompt_text = prompt_text(request.model_copy(update={"memory": ""}))
+        async with aclosing(member.reply(request)) as chunks:
+            async for chunk in chunks:
+                self._accepted.set()
+                self._take(chunk)
+                if self._text.stop:
+                    self._finish, self._stop_string = "stop", self._text.stop
+                    # Ahead of telling the server, which the caller need not wait for.
+                    self._end("stop")
+                    return
+
+    def _take(self, chunk: Chunk) -> None:
+        if chunk.finish == "cancelled":
+            raise BackendError(f"The backend at {self._member.link.url} aborted the reply.")
+        if self._first_token is None and (chunk.text or chunk.reasoning or chunk.calls):
+            self._first_token = time.perf_counter()
+        self._written += chunk.reasoning + chunk.text
+        text = self._text.feed(chunk.text.encode(errors="replace"))
+        events: list[Event] = [chunk.progress] if chunk.progress else []
+        events += [Text(chunk.reasoning, (), is_reasoning=True)] if chunk.reasoning else []
+        events += [Text(text, chunk.tokens)] if text or chunk.tokens else []
+        for event in (*events, *chunk.calls):
+            self._events.put_nowait(event)
+        self._finish = chunk.finish or self._finish
+        self._stop_string = chunk.stop_string or self._stop_string
+        self._usage = chunk.usage or self._usage
+
+    def fail(self, error: TapsterError) -> None:
+        if not self._is_over:
+            self._is_over, self._error = True, error
+            self._events.put_nowait(error)
+            self._accepted.set()
+
+    def _end(self, finish: Finish) -> None:
+        if self._is_over:
+            return
+        self._is_over = True
+        self._accepted.set()
+        if rest := self._text.flush():
+            self._events.put_nowait(Text(rest, ()))
+        now = time.perf_counter()
+        # Estimates stand where the server gave no figures.
+        counts: Json = {
+            "prompt_tokens": estimate_tokens(self.prompt_text),
+            "reply_tokens": estimate_tokens(self._written),
+        } | self._usage
+        cached = counts.get("exact_tokens", 0) + counts.get("moved_tokens", 0)
+        usage = Usage(
+            **counts,
+            evaluated_tokens=counts["prompt_tokens"] - cached,
+            prompt_seconds=(self._first_token or now) - self._began,
+            reply_seconds=now - (self._first_token or now),
+        )
+        seed = self._request.sampling.seed
+        self._events.put_nowait(
+            Done(finish, usage, -1 if seed is None else seed, self._stop_string, self._cut_tokens)
+        )
+
+    async def next_event(self) -> Event:
+        event = await self._events.get()
+        if isinstance(event, TapsterError):
+            raise event
+        return event
+
+    def cancel(self) -> None:
+        if not self._is_over:
+            self._end("cancelled")
+            self.task.cancel()

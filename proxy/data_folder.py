@@ -1,0 +1,31 @@
+"""Claims the data folder, whose disk cache and chats only one Tapster may write."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[str | None]:
+    """Gives the reason if the folder cannot be written. The APIs work without it."""
+    lock, problem = FileLock(folder / "tapster.lock"), None
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        problem = (
+            f"Another Tapster is using {folder}. Stop it, or give this one its own --data-dir."
+        )
+    except OSError as error:
+        problem = f"{folder} cannot be written ({error.strerror}). Choose a writable --data-dir."
+    if problem:
+        log.warning("%s Until then the disk cache and the chat page's chats are off.", problem)
+    try:
+        yield problem
+    finally:
+        lock.release()

@@ -1,0 +1,84 @@
+"""Several local models under one server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.apis import ask, call
+from tests.support.server import events, tapster
+from tests.support.site import OpenChat
+from tests.support.waiting import until
+
+STORY = "The ferry leaves at ten, and the river is high. " * 8
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    (folder / "cut.gguf").write_bytes(tiny_model().read_bytes()[:200_000])
+    entries = {
+        "two": tiny_model(),
+        "one": tiny_model(layers=1),
+        "cut": folder / "cut.gguf",
+        "idle": tiny_model(),
+    }
+    tables = (
+        f"[[models]]\nalias = '{alias}'\nmodel = '{path}'\nthreads = 1\n"
+        for alias, path in entries.items()
+    )
+    (folder / "c.toml").write_text("".join(tables) + "unload_after = 0.3\nctx_size = 256\n")
+    (folder / "characters").mkdir()
+    (folder / "characters/maren.toml").write_text(
+        'model = "One"\n[sampling]\nmax_tokens = 9\nlogit_bias = {"120" = 99}'
+    )
+    with tapster(folder, "--config", folder / "c.toml") as running:
+        yield running
+
+
+def test_a_request_a_preset_or_a_chat_picks_the_model_and_one_is_in_memory(server):
+    listed = [model["id"] for model in server.client.get("/v1/models").json()["data"]]
+    picked = [
+        ask(server, "text", "Hi", model=name, max_tokens=1).last["model"]
+        for name in ("unknown", "ONE", "character/maren")
+    ]
+    chat = OpenChat.start(server, "maren")
+    chat.do("settings", model="two")
+    chat.do("send", text="Hi")
+    until(lambda: len(chat.rows) == 2)
+
+    assert listed[:4] == ["two", "one", "cut", "idle"] and picked == ["two", "one", "one"]
+    assert server.client.get("/api/v1/model").json()["result"] == "two"
+    assert len(server.engines()) == 1
+
+
+def test_a_swap_waits_for_running_replies_and_caches_do_not_mix(server):
+    def cached(model):
+        return ask(server, "text", STORY, model=model, max_tokens=1).timings["cache_n"] > 300
+
+    assert not cached("two")
+    path, body = call("kobold", "Go", stream=True, model="two", max_length=1500, ignore_eos=True)
+    with server.client.stream("POST", path, json=body) as response, ThreadPoolExecutor() as pool:
+        next(stream := events(response))
+        other = pool.submit(cached, "one")
+        assert list(stream)[-1]["timings"]["predicted_n"] == 1500
+
+    assert [other.result(), cached("two"), cached("one")] == [False, True, True]
+
+
+def test_a_model_that_fails_to_load_says_why_and_the_others_go_on(server):
+    answer = server.client.post("/v1/completions", json={"model": "cut", "prompt": "Hi"})
+
+    assert answer.status_code == 503 and "download it again" in answer.text
+    assert ask(server, "text", "Hi", max_tokens=1).last["model"] == "two"
+    assert len(server.engines()) == 1
+
+
+def test_an_idle_model_gives_its_memory_back_and_polling_does_not_load_it(server):
+    ask(server, "text", "Hi", model="idle", max_tokens=1)
+    until(lambda: not server.engines())
+
+    assert {
+        server.client.get(path).status_code for path in ("/health", "/props", "/v1/models")
+    } == {200}
+    assert not server.engines()
+    assert ask(server, "text", "Hi", model="idle", max_tokens=1).last["model"] == "idle"

@@ -1,0 +1,67 @@
+import random
+from html.parser import HTMLParser
+
+import pytest
+
+from tapster.webui.prose import as_html
+
+
+@pytest.mark.parametrize(
+    ("text", "html"),
+    [
+        ("*nods*\nthen", "<em>nods</em><br>\nthen"),
+        (
+            "「a」 b",
+            '<span class="speech">「</span><span class="speech">a</span><span class="speech">」</span> b',
+        ),
+        ('"*no*', '<span class="speech">"</span><em><span class="speech">no</span></em>'),
+        ('`"x"`', '<code>"x"</code>'),
+        ("    <b>indented</b>", "&lt;b&gt;indented&lt;/b&gt;"),
+        ("[OOC]: aside", "[OOC]: aside"),
+    ],
+)
+def test_role_play_markdown(text, html):
+    assert as_html(text) == f"<p>{html}</p>\n"
+
+
+def test_no_text_becomes_anything_that_acts_or_loads():
+    seen = set()
+
+    class Collector(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            seen.update([tag, *(name for name, _ in attributes)])
+            assert dict(attributes).get("href", "http:").startswith("http:")
+
+    pieces = [
+        "<img src=x>",
+        "<script>",
+        '<a hx-get="/">',
+        "![a](http://a.example/b)",
+        "[a](javascript:b)",
+        "[a](",
+        ")",
+        '"',
+        "*",
+        "`",
+        "\n",
+        "\n\n",
+        "```\n",
+        "<http://a.example>",
+        "&lt;",
+        "> ",
+        "- ",
+        "JaVaScRiPt:",
+        ' "onclick="',
+        "<!--",
+    ]
+    chance = random.Random(0)
+    for _ in range(1500):
+        Collector().feed(as_html("".join(chance.choices(pieces, k=12))))
+
+    assert {"a", "em", "span"} <= seen
+    assert seen <= {
+        *["p", "br", "hr", "em", "strong", "code", "pre", "blockquote", "ul", "li", "a", "span"],
+        "href",
+        "rel",
+        "class",
+    }

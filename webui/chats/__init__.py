@@ -1,0 +1,1 @@
+"""Chats: how they are stored, exchanged and answered."""

@@ -1,0 +1,52 @@
+"""The status page: the models, the queue, the cache and what recent requests cost."""
+
+import psutil
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tapster.native.errors import Refused
+from tapster.presets.serving.service import Service
+from tapster.webui.chats.records import Figures
+from tapster.webui.rendering import page
+
+
+class StatusPages:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = [
+            Route("/ui/status", self._status),
+            Route("/ui/status/prompts/{number:int}", self._prompt),
+        ]
+
+    async def _status(self, request: Request) -> Response:
+        service, memory = self._service, psutil.virtual_memory()
+        models = [
+            (slot, await slot.prompter.backend.status() if slot.prompter else None)
+            for slot in service.models.slots
+        ]
+        recent = [
+            (record, record.done and Figures.of(record.done, record.first_token_seconds))
+            for record in reversed(service.history.recent)
+        ]
+        facts = {
+            "Open requests": service.open_requests,
+            "Replies in the queue": service.queued,
+            "Server memory": f"{psutil.Process().memory_info().rss >> 20:,} MiB",
+            "Free memory": f"{memory.available >> 20:,} of {memory.total >> 20:,} MiB",
+        }
+        template = "status_figures" if "hx-request" in request.headers else "status"
+        return page(
+            template,
+            models=models,
+            recent=recent,
+            facts=facts,
+            url=str(request.base_url).rstrip("/"),
+        )
+
+    async def _prompt(self, request: Request) -> Response:
+        for record in self._service.history.recent:
+            if record.number == request.path_params["number"] and record.prompt is not None:
+                figures = record.done and Figures.of(record.done, record.first_token_seconds)
+                return page("inspector", figures=figures, prompt=record.prompt, lore=None)
+        raise Refused(404, "That prompt is not kept.")

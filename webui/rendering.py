@@ -1,0 +1,65 @@
+"""Templates, and the headers that every page carries."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from starlette.requests import HTTPConnection
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+
+from tapster.webui import prose
+
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    # With no-referrer, a browser would send its own forms with the origin "null".
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+_TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {
+    "prose": prose.settled_html,
+    "live_prose": prose.as_html,
+    "segment": lambda text: quote(text, safe=""),
+    "clock": lambda seconds, layout="%d %b %Y, %H:%M": datetime.fromtimestamp(seconds).strftime(
+        layout
+    ),
+    "count": "{:,}".format,
+}
+
+
+def render(name: str, /, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{name}.html").render(values)
+
+
+def page(name: str, /, status: int = 200, **values: Any) -> Response:
+    return HTMLResponse(render(name, **values), status, HEADERS)
+
+
+def go_to(path: str) -> Response:
+    return Response(status_code=204, headers={"HX-Redirect": quote(path)})
+
+
+def done() -> Response:
+    return Response(status_code=204)
+
+
+def error_page(connection: HTTPConnection, status: int, message: str) -> Response:
+    """htmx gets plain words, which the page shows while it keeps what was typed."""
+    if "hx-request" in connection.headers or connection.scope["type"] == "websocket":
+        remedy = " Reload the page to enter it." if status == 401 else ""
+        return PlainTextResponse(message + remedy, status, HEADERS)
+    return page("login", status) if status == 401 else page("error", status, message=message)
