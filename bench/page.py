@@ -19,8 +19,10 @@ from tests.support.waiting import until
 
 MESSAGE = (
     "I set my pack down by the fire and ask whether the chapel on the flats is still standing, "
-    "because my grandmother was married there and always said that the bell could be heard from "
-    "this very room. Then I order soup, some bread, and whatever she herself would drink on such a night."
+    "because my grandmother was married there and "
+    "always said that the bell could be heard from "
+    "this very room. Then I order soup, some bread, and "
+    "whatever she herself would drink on such a night."
 )
 # Sixty words a minute. The page sends the draft four times a second.
 _CHARACTERS_A_SECOND, _DRAFT_SECONDS = 5, 0.25
@@ -69,7 +71,8 @@ def typing(server: ServerProcess) -> None:
             seconds = _send_seconds(chat, socket, text)
             reused = re.findall(r"([\d,]+) reused", chat.inspection)[0]
             print(
-                f"{tokens(text)} tokens {label}: {chat.evaluated} evaluated, {reused} reused, {seconds:.2f} s"
+                f"{tokens(text)} tokens {label}: "
+                f"{chat.evaluated} evaluated, {reused} reused, {seconds:.2f} s"
             )
 
 
@@ -92,7 +95,8 @@ def long_chats(server: ServerProcess, rounds: int) -> None:
     for act in ("open", "send"):
         short, long = (1000 * statistics.median(times[act, count]) for count in chats)
         print(
-            f"{act}: {short:.1f} ms with 100 messages, {long:.1f} ms with 10,000, {long / short:.2f}x"
+            f"{act}: {short:.1f} ms with 100 messages, "
+            f"{long:.1f} ms with 10,000, {long / short:.2f}x"
         )
 
 

@@ -51,7 +51,10 @@ def batches(ours: ServerProcess, peer: ServerProcess, rounds: int) -> str:
         ))  # fmt: skip
     together, apart, theirs = map(statistics.median, zip(*rows, strict=True))
     gains = [statistics.median(row[other] / row[0] for row in rows) for other in (1, 2)]
-    return f"batch {together:.2f} s; one by one {apart:.2f} s, {gains[0]:.2f}x; llama-server {theirs:.2f} s, {gains[1]:.2f}x"
+    return (
+        f"batch {together:.2f} s; one by one {apart:.2f} s, {gains[0]:.2f}x; "
+        f"llama-server {theirs:.2f} s, {gains[1]:.2f}x"
+    )
 
 
 def schema(server: ServerProcess, rounds: int) -> str:
@@ -63,7 +66,8 @@ def schema(server: ServerProcess, rounds: int) -> str:
 
     rows = [(speed(), speed(json_schema=_SCHEMA)) for _ in range(rounds)]
     free, held = map(statistics.median, zip(*rows, strict=True))
-    return f"free {free:.1f} tokens/s, under a schema {held:.1f}, {statistics.median(b / a for a, b in rows):.2f}x"
+    ratio = statistics.median(b / a for a, b in rows)
+    return f"free {free:.1f} tokens/s, under a schema {held:.1f}, {ratio:.2f}x"
 
 
 def main() -> None:

@@ -61,7 +61,8 @@ def added_time(direct: ServerProcess, proxy: ServerProcess) -> None:
     rows = [(first_token_ms(direct), first_token_ms(proxy), time.sleep(0.01)) for _ in range(300)]
     alone, behind = (statistics.median(row[column] for row in rows) for column in (0, 1))
     print(
-        f"first token: {alone:.2f} ms direct, {behind:.2f} ms through Tapster, +{behind - alone:.2f} ms"
+        f"first token: {alone:.2f} ms direct, "
+        f"{behind:.2f} ms through Tapster, +{behind - alone:.2f} ms"
     )
 
 
@@ -110,7 +111,8 @@ def three_tapsters(folder: Path) -> None:
         print("requests to each:", [server.log.count("Prompt of") for server in fleet])
     for name in traces:
         print(
-            f"{name}: {alone[name]} tokens alone, {mixed[name]} interleaved, {mixed[name] / alone[name]:.2f}x"
+            f"{name}: {alone[name]} tokens alone, "
+            f"{mixed[name]} interleaved, {mixed[name] / alone[name]:.2f}x"
         )
 
 

@@ -26,7 +26,8 @@ _PAIRS = 60
 def _compare(label: str, sizes: tuple[int, int], seconds: Callable[[int], float]) -> None:
     small, large = (1000 * seconds(size) for size in sizes)
     print(
-        f"{label}: {small:.1f} ms at {sizes[0]:,}, {large:.1f} ms at {sizes[1]:,}, {large / small:.1f}x"
+        f"{label}: {small:.1f} ms at {sizes[0]:,}, "
+        f"{large:.1f} ms at {sizes[1]:,}, {large / small:.1f}x"
     )
 
 

@@ -11,7 +11,6 @@ from tapster.native.events import Done, Event, Finish, Progress, Scores, Text, T
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.prompt import fit_prompt
 from tapster.native.request import Request
-from tapster.native.sampling.grammar import Grammar
 from tapster.native.sampling.logprobs import with_logprobs
 from tapster.native.sampling.phrase_guard import PhraseGuard
 from tapster.native.sampling.sampler import Sampler
@@ -26,7 +25,12 @@ class Job:
         self.request = request
         self.emit = emit
         self.prompt = fit_prompt(request, vocabulary, context)
-        self._grammar = Grammar(request.constraint, vocabulary) if request.constraint else None
+        self._grammar = None
+        if request.constraint:
+            # Imported late, as most servers never hold a reply to anything.
+            from tapster.native.sampling.grammar import Grammar
+
+            self._grammar = Grammar(request.constraint, vocabulary)
         self.sampler = Sampler(
             request.sampling, vocabulary, self.prompt.tokens, context, self._grammar
         )
@@ -57,6 +61,10 @@ class Job:
     @property
     def is_writing(self) -> bool:
         return self._prompt_done is not None
+
+    def cancel(self) -> None:
+        """Safe on any thread."""
+        self.cancelled = True
 
     def begin(self, open_lease: Callable[[], Lease]) -> None:
         self._admitted = time.perf_counter()

@@ -1,7 +1,6 @@
 """Markdown as role-play uses it, as HTML that can do nothing but be read."""
 
 import re
-from functools import lru_cache
 
 import nh3
 from markdown_it import MarkdownIt
@@ -67,7 +66,3 @@ def as_html(text: str) -> Markup:
     if len(text) > MOST_MESSAGE_CHARACTERS:
         return escape(text)
     return Markup(_CLEANER.clean(_MARKDOWN.render(text)))
-
-
-# A page's messages are rendered at every visit, but a running reply never twice alike.
-settled_html = lru_cache(maxsize=512)(as_html)

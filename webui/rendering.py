@@ -1,15 +1,15 @@
 """Templates, and the headers that every page carries."""
 
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 from starlette.requests import HTTPConnection
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
-
-from tapster.webui import prose
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -22,6 +22,14 @@ HEADERS = {
     "Cache-Control": "no-store",
 }
 
+
+def _prose(text: str) -> Markup:
+    # Imported late, so that a server whose page is never opened does not hold it.
+    from tapster.webui.prose import as_html
+
+    return as_html(text)
+
+
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
@@ -31,8 +39,9 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters |= {
-    "prose": prose.settled_html,
-    "live_prose": prose.as_html,
+    # Messages are rendered at every visit, but a running reply never twice alike.
+    "prose": lru_cache(maxsize=512)(_prose),
+    "live_prose": _prose,
     "segment": lambda text: quote(text, safe=""),
     "clock": lambda seconds, layout="%d %b %Y, %H:%M": datetime.fromtimestamp(seconds).strftime(
         layout

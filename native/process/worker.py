@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -31,9 +31,9 @@ class _Worker(logging.Handler):
     def __init__(self, pipe: BinaryIO) -> None:
         super().__init__()
         self._pipe, self._writing = pipe, threading.Lock()
-        self._jobs: dict[int, Job] = {}
-        # One thread starts jobs, so that they queue in the order in which they came.
-        self._starter, self._others = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
+        # Listed from the moment they come, as a cancel may overtake a long prompt's tokenizing.
+        self._jobs: dict[int, Future[Job]] = {}
+        self._threads = ThreadPoolExecutor(8)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send("log", record.levelno, self.format(record))
@@ -44,15 +44,18 @@ class _Worker(logging.Handler):
             self._pipe.flush()
 
     def take(self, note: wire.Note) -> None:
+        if note.kind == "cancel":
+            if job := self._jobs.get(note.number):
+                job.add_done_callback(lambda started: started.result().cancel())
+            return
         if note.kind == "start":
+            self._jobs[note.number] = Future()
             work = partial(self._start, note.number, *note.value)
-            self._starter.submit(self._answer, note.number, work)
-        elif note.kind == "cancel":
-            self._starter.submit(self._cancel, note.number)
         else:
-            owner = self if note.kind == "load" else self._engine
-            work = partial(getattr(owner, note.kind), *note.value)
-            self._others.submit(self._answer, note.number, work)
+            work = partial(
+                getattr(self if note.kind == "load" else self._engine, note.kind), *note.value
+            )
+        self._threads.submit(self._answer, note.number, work)
 
     def _answer(self, number: int, work: Callable[[], Any]) -> None:
         try:
@@ -73,22 +76,18 @@ class _Worker(logging.Handler):
         return self._engine.info
 
     def _start(self, number: int, request: Request) -> str:
-        ended = threading.Event()
-
         def emit(event: Event | TapsterError) -> None:
             if isinstance(event, Done | TapsterError):
-                ended.set()
                 self._jobs.pop(number, None)
             self._send("event", number, event)
 
-        self._jobs[number] = job = self._engine.submit(request, emit)
-        if ended.is_set():
-            self._jobs.pop(number, None)
+        started = self._jobs[number]
+        try:
+            started.set_result(job := self._engine.submit(request, emit))
+        except Exception:
+            del self._jobs[number]
+            raise
         return b"".join(self._engine.pieces(job.prompt.tokens.tolist())).decode(errors="replace")
-
-    def _cancel(self, number: int) -> None:
-        if job := self._jobs.get(number):
-            job.cancelled = True
 
 
 def main() -> None:

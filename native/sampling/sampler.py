@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,9 +13,11 @@ from tapster.native.libllama.samplers import Candidates
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Sampling
 from tapster.native.sampling.cuts import Cut
-from tapster.native.sampling.grammar import Grammar
 from tapster.native.sampling.penalties import Penalties
 from tapster.native.sampling.stages import build_stages
+
+if TYPE_CHECKING:
+    from tapster.native.sampling.grammar import Grammar
 
 
 class Sampler:
@@ -24,7 +27,7 @@ class Sampler:
         vocabulary: Vocabulary,
         prompt: Tokens,
         context: int,
-        grammar: Grammar | None = None,
+        grammar: "Grammar | None" = None,
     ) -> None:
         self._grammar = grammar
         self.seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed

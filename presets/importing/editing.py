@@ -4,8 +4,6 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-import tomlkit
-
 from tapster.native.errors import RequestError
 from tapster.presets.fields.aliases import ALIASES
 from tapster.presets.fields.forms import Json
@@ -56,6 +54,9 @@ def read_sheet(library: Library, stem: str) -> Sheet:
 
 def save_sheet(library: Library, stem: str | None, sheet: Sheet, portrait: bytes | None) -> str:
     """With no `stem` the character is new. Returns its stem."""
+    # Imported late, to keep it out of the server's memory.
+    import tomlkit
+
     if not sheet.name:
         raise RequestError("The character needs a name.")
     try:
@@ -153,7 +154,10 @@ def _spelling(table: Any, name: str) -> str:
 
 
 def _section(table: Any, name: str) -> Any:
-    return table.setdefault(_spelling(table, name), tomlkit.table())
+    key = _spelling(table, name)
+    if key not in table:
+        table[key] = {}
+    return table[key]
 
 
 def _put(table: Any, name: str, value: object) -> None:
