@@ -12,7 +12,7 @@ from tests.support.models import smol_model
 from tests.support.other_packages import python_environment, run_script
 from tests.support.server import tapster
 
-PROMPTS = ["Paris is the capital of", "Rome is the capital of", "Madrid is the capital of"]
+PROMPTS = ["Paris is the capital of", "one, two, three,", "Madrid is the capital of"]
 GREEDY = {"model": "any", "temperature": 0}
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "The weather in a city.", "parameters": CITY}
@@ -57,13 +57,13 @@ def test_a_batch_comes_back_in_order_streamed_or_not_and_its_usage_adds_up(clien
     streamed = [
         "".join(c.text for chunk in chunks for c in chunk.choices if c.index == n) for n in range(6)
     ]
-    expected = [
-        f"{p} {city}" for p, city in zip(PROMPTS, ("France", "Italy", "Spain"), strict=True)
-    ]
+    expected = [f"{p} {city}" for p, city in zip(PROMPTS, ("France", "four", "Spain"), strict=True)]
     assert [(c.index, c.text) for c in whole.choices] == list(enumerate(streamed))
     assert streamed[::2] == streamed[1::2] == expected
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (15, 12)
-    assert chunks[-1].usage.total_tokens == whole.usage.total_tokens == 27
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (sum(map(len, ids)), 12)
+    assert (
+        chunks[-1].usage.total_tokens == whole.usage.total_tokens == whole.usage.prompt_tokens + 12
+    )
     logprobs = whole.choices[0].logprobs
     assert "".join(logprobs.tokens) == expected[0]
     assert logprobs.token_logprobs[0] is None and max(logprobs.token_logprobs[1:]) < 0
@@ -101,7 +101,7 @@ print(json.dumps([choice.text for choice in answer.choices]))"""
         python_environment("openai-0.28", "openai==0.28.1"), script, f"{server.url}/v1", *PROMPTS
     )
 
-    assert json.loads(printed) == [" France", " Italy", " Spain"]
+    assert json.loads(printed) == [" France", " four", " Spain"]
 
 
 @pytest.mark.parametrize("field", ["choice", "guided_choice"])

@@ -7,7 +7,7 @@ import pytest
 from tapster.proxy.api import RequestError, TapsterError, open_model
 from tests.support.models import smol_model
 
-PROMPTS = ["Paris is the capital of", "Rome is the capital of"]
+PROMPTS = ["Paris is the capital of", "Madrid is the capital of"]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def test_prompts_in_any_container(model, container):
 
     assert [choice["text"] for choice in answer["choices"]] == [
         f"{PROMPTS[0]} France",
-        f"{PROMPTS[1]} Italy",
+        f"{PROMPTS[1]} Spain",
     ]
 
 
@@ -42,8 +42,8 @@ def test_a_stream_a_chat_and_the_cache(model):
 
 
 def test_choose(model):
-    assert model.choose(np.array(PROMPTS), [" Italy", " France"]) == [" France", " Italy"]
-    assert model.choose(PROMPTS[1], (" Italy", " France")) == [" Italy"]
+    assert model.choose(np.array(PROMPTS), [" Spain", " France"]) == [" France", " Spain"]
+    assert model.choose(PROMPTS[1], (" Spain", " France")) == [" Spain"]
     with pytest.raises(RequestError, match="whole choice"):
         model.choose(PROMPTS, ["a long answer indeed"], max_tokens=1)
 

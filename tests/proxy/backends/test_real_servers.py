@@ -86,12 +86,12 @@ def test_a_penalty_range_of_0_keeps_its_meaning_on_the_way(pair):
     if title == "llama-cpp-python":
         pytest.skip("it takes no range")
     prompt, fields = (
-        "ha ha ha ha ha ha ha ha ha",
+        "red blue red blue red blue red blue red",
         {"repeat_penalty": 5, "repeat_last_n": 0, "max_tokens": 1},
     )
 
-    assert ask(near, "llamacpp", prompt, **fields).text == " ha"
-    assert ask(near, "kobold", prompt, **fields).text != " ha"
+    assert ask(near, "llamacpp", prompt, **fields).text == " red"
+    assert ask(near, "kobold", prompt, **fields).text != " red"
 
 
 def test_a_long_chat_is_cut_by_its_count_and_a_preset_applies(pair):
