@@ -6,7 +6,6 @@ The measure is the mean KL divergence over 32 tokens sampled from the reference 
 import argparse
 import hashlib
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -51,21 +50,15 @@ class Drift:
             for turn in turns:
                 prompt = rig.vocabulary.tokenize(turn.prompt)
                 moved = rig.complete(prompt).usage.moved_tokens
-                rig.save()
-                # The spliced cells are set aside, since healing replaces them.
-                latest = rig.cache.store.entries[-1]
-                aside = replace(latest, owner="aside", sequence=None, extents=[*latest.extents])
+                spliced = rig.set_aside()
                 while rig.cache.unhealed:
                     rig.cache.heal(CONTEXT, lambda: False)
                 tokens, reference = self.reference(rig, prompt)
                 if moved:
-                    rig.cache.store.entries.append(aside)
-                    reply = rig.complete(prompt, forced=tokens, owner="aside")
+                    reply = rig.complete_from(spliced, prompt, forced=tokens)
                     assert reply.usage.moved_tokens and reply.usage.evaluated_tokens == 1
                 yield mean_kl(reference, reply.logprobs) if moved else None
                 _add_reply(rig, turn)
-                store = rig.cache.store
-                store.entries = [entry for entry in store.entries if entry.owner != "aside"]
 
     def never_healed(self, turns: list[Turn]) -> Iterator[float | None]:
         with self.rig() as rig, self.rig() as exact:

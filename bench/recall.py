@@ -7,7 +7,7 @@ import argparse
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -62,16 +62,9 @@ def cases(number: int) -> Iterator[Case]:
 
 
 def spliced_and_exact(rig: Rig, old: str, new: str) -> tuple[Reply, Reply]:
-    store = rig.cache.store
     rig.complete(old, cache_mode="exact")
-    rig.save()
-    # Under another owner, the old prompt is all that the splice can draw on.
-    latest = store.entries[-1]
-    store.entries.append(replace(latest, owner="aside", sequence=None, extents=[*latest.extents]))
-    spliced = rig.complete(new, cache_mode="splice", owner="aside")
-    exact = rig.complete(new, cache_mode="exact")
-    store.entries = [entry for entry in store.entries if entry.owner != "aside"]
-    return spliced, exact
+    spliced = rig.complete_from(rig.set_aside(), new, cache_mode="splice")
+    return spliced, rig.complete(new, cache_mode="exact")
 
 
 def measure(size: str, chats: int, threads: int | None) -> None:

@@ -15,6 +15,7 @@ from tapster.native.backend import Report
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.checkpoints import checkpoints_for
 from tapster.native.cache.disk import Disk
+from tapster.native.cache.pool import Pool
 from tapster.native.cache.snapshot_pool import SnapshotPool
 from tapster.native.cache.span_pool import BLOCK_CELLS, SpanPool, sequences_needed
 from tapster.native.cache.store import Store
@@ -73,7 +74,7 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: Report | None = None) -> 
     ram = hardware.default_ram_budget() if ram_mib is None else int(ram_mib * MIB)
     disk = _open_disk(spec.cache_folder, path, settings, cache_settings, cleanup)
     ban = reuse.splice_ban(model, context, settings)
-    pool: SpanPool | SnapshotPool
+    pool: Pool
     if reuse.checkpoint_reason(model, settings):
         pool = SnapshotPool(context, checkpoint_bytes=ram // 2)
         log.info("Cache: exact reuse from checkpoints, as %s.", ban)

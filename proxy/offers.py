@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _FINDER_THREAD = "tapster-find-model"
+_LOCAL_KEYS = {
+    *(ModelSettings.model_fields.keys() - {"ctx_size"}),
+    *("unload_after", "hf_pretrained_model_name_or_path", "hf_tokenizer_config_path"),
+}
 
 
 def offers(config: Config, cache_folder: Path | None) -> list[Offer]:
@@ -51,6 +55,8 @@ def _names(entry: ModelEntry) -> tuple[str, ...]:
 class _Remote:
     def __init__(self, entry: ModelEntry) -> None:
         self._entry = entry
+        if idle := sorted(entry.model_dump(include=_LOCAL_KEYS, exclude_defaults=True)):
+            log.warning("These have no effect on a backend: %s.", ", ".join(idle))
 
     async def find(self) -> Opener:
         return self._open

@@ -10,7 +10,7 @@ from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.plan import Plan, Run, Source, Tier
 from tapster.native.cache.planner import plan_reuse
-from tapster.native.cache.snapshot_pool import SnapshotPool
+from tapster.native.cache.pool import Pool
 from tapster.native.cache.span_pool import SpanPool
 from tapster.native.cache.store import SUPERSEDING_SHARE, Store
 
@@ -20,7 +20,7 @@ Runs = list[tuple[Run, Entry]]
 class Cache:
     def __init__(
         self,
-        pool: SpanPool | SnapshotPool,
+        pool: Pool,
         store: Store,
         capacity: int,
         checkpoints_for: Callable[[Tokens], list[int]],
@@ -29,7 +29,6 @@ class Cache:
         self.store = store
         self.capacity = capacity
         self._checkpoints_for = checkpoints_for
-        self._uses_snapshots = isinstance(pool, SnapshotPool)
 
     def open(
         self, prompt: Tokens, owner: str, room: int, *, reuse: bool, splice_ban: str | None
@@ -37,7 +36,7 @@ class Cache:
         """Starts a lease that may use `room` cells, which the prompt must fit in."""
         plan, runs = self._plan(prompt, owner, room, splice_ban) if reuse else (Plan(), [])
         lease = Lease(prompt, owner, self.capacity)
-        if self._uses_snapshots:
+        if self.pool.uses_snapshots:
             lease.checkpoints_due = self._checkpoints_for(prompt)
         self._load(lease, runs, room)
         lease.entry.exact = lease.exact_tokens = plan.exact
@@ -67,7 +66,7 @@ class Cache:
                 self.store.disk.discard(error)
 
     def _as_source(self, entry: Entry, tier: Tier) -> Source:
-        checkpoints = (*entry.checkpoints, len(entry.tokens)) if self._uses_snapshots else None
+        checkpoints = (*entry.checkpoints, len(entry.tokens)) if self.pool.uses_snapshots else None
         return Source(entry.tokens, entry.anchors, entry.exact, tier, checkpoints)
 
     @staticmethod
@@ -90,7 +89,7 @@ class Cache:
             if source is not taken and source.sequence is not None:
                 self.pool.save(source, run.origin, run.origin + run.length)
         others = [entry for entry in self.store.residents if entry is not taken]
-        sequences = (1 if self._uses_snapshots else 2) - (taken is not None)
+        sequences = self.pool.sequences_per_lease - (taken is not None)
         # Idle cells slow every step, so a chat leaves the pool as soon as RAM can hold it.
         for entry in others:
             if self._fits_ram(entry):
@@ -113,7 +112,7 @@ class Cache:
             return None
         lives_on = reused[taken] >= SUPERSEDING_SHARE * len(taken.tokens)
         if self._fits_ram(taken):
-            if not (lives_on and self._uses_snapshots):
+            if not (lives_on and self.pool.uses_snapshots):
                 self._save(taken)
         elif not lives_on:
             if len(taken.tokens) <= spare_cells:
@@ -166,7 +165,7 @@ class Cache:
     def share_prefix(self, lease: Lease, length: int) -> bool:
         """Stores a running request's first tokens for others. False until it has got that far."""
         if lease.length < length:
-            if self._uses_snapshots and length not in lease.checkpoints_due:
+            if self.pool.uses_snapshots and length not in lease.checkpoints_due:
                 lease.checkpoints_due.append(length)
             return False
         if length > lease.published and self._fits_ram(lease.entry):
@@ -213,7 +212,7 @@ class Cache:
 
     def save_next_block(self) -> bool:
         """Saves ahead of need, so that the next request does not wait for the copy."""
-        block = self.pool.block_cells if isinstance(self.pool, SpanPool) else self.capacity
+        block = self.pool.block_cells
         for entry in self.store.residents:
             for start, stop in entry.unsaved:
                 # Healing is about to lengthen a gap that ends where it stands.

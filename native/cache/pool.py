@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
@@ -10,6 +11,12 @@ from tapster.native.libllama.context import Context
 
 
 class Pool(ABC):
+    # Whether a sequence is saved only whole, and goes back only to checkpoints.
+    uses_snapshots: ClassVar[bool]
+    sequences_per_lease: ClassVar[int]
+    # The most cells that are saved at once.
+    block_cells: int
+
     def __init__(self, context: Context, sequences: int) -> None:
         self.context = context
         self._sequences = sequences

@@ -1,5 +1,6 @@
 """The pool of a model with recurrent or sliding state, which goes back only to checkpoints."""
 
+import sys
 from collections.abc import Sequence
 
 from tapster.native.cache.blocks import Extent, RamBlock
@@ -12,6 +13,10 @@ from tapster.native.libllama.context import Context
 
 
 class SnapshotPool(Pool):
+    uses_snapshots = True
+    sequences_per_lease = 1
+    block_cells = sys.maxsize
+
     def __init__(self, context: Context, checkpoint_bytes: int) -> None:
         super().__init__(context, context.sequences)
         self._checkpoint_bytes = checkpoint_bytes

@@ -14,11 +14,15 @@ BLOCK_CELLS = 256
 
 
 def sequences_needed(parallel: int) -> int:
-    # One for each request, one for its staged runs, and the scratch sequence.
-    return 2 * parallel + 1
+    # The last is the scratch sequence.
+    return SpanPool.sequences_per_lease * parallel + 1
 
 
 class SpanPool(Pool):
+    uses_snapshots = False
+    # The request's own, and one for its staged runs.
+    sequences_per_lease = 2
+
     def __init__(self, context: Context, block_cells: int) -> None:
         super().__init__(context, context.sequences - 1)
         self._scratch = context.sequences - 1

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -97,10 +96,13 @@ def main() -> None:
     # Whatever C code prints must not land among the pickles.
     worker = _Worker(open(os.dup(1), "wb"))  # noqa: SIM115
     os.dup2(2, 1)
+    # On Windows, a library that is loading hangs while another thread reads standard input.
+    calls = open(os.dup(0), "rb")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     logging.getLogger("tapster").addHandler(worker)
     try:
-        while head := sys.stdin.buffer.read(wire.LENGTH.size):
-            worker.take(wire.unpack(sys.stdin.buffer.read(*wire.LENGTH.unpack(head))))
+        while head := calls.read(wire.LENGTH.size):
+            worker.take(wire.unpack(calls.read(*wire.LENGTH.unpack(head))))
     finally:
         # At once, even in the middle of a load or a step.
         os._exit(0)

@@ -96,6 +96,17 @@ def test_a_file_that_another_program_fetched_is_used(hub, tmp_path):
     assert hub.requests == []
 
 
+def test_a_download_that_is_cut_short_gives_a_remedy_and_is_not_taken_for_the_model(hub, tmp_path):
+    hub.cut_short.add("m-Q2_K.gguf")
+    with pytest.raises(StartupError, match="Check your connection"):
+        locate_model("owner/m-GGUF:Q2_K", tmp_path)
+    hub.cut_short.clear()
+
+    found = locate_model("owner/m-GGUF:Q2_K", tmp_path)
+
+    assert found.path.read_bytes() == hub.repos["owner/m-GGUF"]["m-Q2_K.gguf"]
+
+
 def test_an_interrupted_split_download_is_finished(hub, tmp_path):
     hf_hub_download("owner/m-GGUF", PARTS[0])
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tapster.native.cache.entry import Entry
 from tapster.native.chores import HEAL_AFTER_SECONDS, Chores
 from tapster.native.events import Done, Text, Usage
 from tapster.native.job import Job
 from tapster.native.loader import load
 from tapster.native.request import Request, Sampling
 from tapster.native.settings import CacheSettings, EngineSpec, ModelSettings, TokenizerFile
+
+_ASIDE = "aside"
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -119,6 +123,19 @@ class Rig(ExitStack):
     def save(self) -> None:
         while self.cache.save_next_block():
             pass
+
+    def set_aside(self) -> Entry:
+        """A copy of the latest entry, which healing and later requests leave as it is."""
+        self.save()
+        latest = self.cache.store.entries[-1]
+        return replace(latest, owner=_ASIDE, sequence=None, extents=[*latest.extents])
+
+    def complete_from(self, aside: Entry, *arguments: Any, **fields: Any) -> Reply:
+        """With nothing else to draw on. It leaves nothing in the cache."""
+        self.cache.store.entries.append(aside)
+        reply = self.complete(*arguments, owner=_ASIDE, **fields)
+        self.cache.forget(_ASIDE)
+        return reply
 
     def idle_step(self) -> bool:
         return self._chores.do_one(HEAL_AFTER_SECONDS) == 0

@@ -19,6 +19,7 @@ class StandInHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # repo -> file name -> bytes
         self.gated = set()
+        self.cut_short = set()  # file names
         self.requests = []
         self.downloads = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -70,7 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.downloads.append(route["file"])
         data = files[route["file"]]
-        return self._reply(200, data, {"ETag": f'"{_hash(data)}"', "X-Repo-Commit": commit})
+        headers = {"ETag": f'"{_hash(data)}"', "X-Repo-Commit": commit, "Content-Length": len(data)}
+        return self._reply(200, b"" if route["file"] in hub.cut_short else data, headers)
 
     do_HEAD = do_GET
 

@@ -190,3 +190,11 @@ def test_a_proxy_starts_before_its_backend_loads_no_engine_and_keeps_keys_apart(
         path, body = call(api, "Hi", stream=True)
         with server.client.stream("POST", path, json=body) as response:
             assert "before the reply had ended" in str(list(events(response))[-1])
+
+
+def test_keys_that_only_a_local_model_takes_are_named(front, stack, caplog):
+    far = stack.enter_context(StandIn("vllm", ["a"]))
+
+    front(far, ctx_size=512, rope_scale=2, hf_tokenizer_config_path="t.json", parallel=4)
+
+    assert "no effect on a backend: hf_tokenizer_config_path, rope_scale." in caplog.text
