@@ -6,13 +6,13 @@ from tapster.native.errors import RequestError
 from tapster.presets.fields.aliases import ALIASES
 from tapster.presets.fields.unsupported import REFUSED
 from tapster.proxy.dialects import kobold, llamacpp, openai
-from tapster.proxy.dialects.reading import read_request
+from tapster.proxy.dialects.reading import read_chat, read_prompts, read_request
 
 KOBOLD, LLAMACPP, OPENAI = DIALECTS = (kobold.DIALECT, llamacpp.DIALECT, openai.DIALECT)
 
 
 def read(dialect, **body):
-    request = read_request({"prompt": "a", **body}, dialect, owner="")
+    (request,) = read_request({"prompt": "a", **body}, dialect, owner="").requests
     return {**dict(request), **dict(request.sampling)}
 
 
@@ -135,7 +135,9 @@ def test_any_body_is_read_or_refused_by_the_name_of_a_field(seed):
         }
         body = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], **odd}
         try:
-            read_request(body, chance.choice(DIALECTS), "", chat=chance.random() < 0.5)
+            chance.choice([read_request, read_chat, read_prompts])(
+                body, chance.choice(DIALECTS), ""
+            )
             accepted += 1
         except RequestError as error:
             assert error.field in odd

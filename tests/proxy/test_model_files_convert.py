@@ -417,7 +417,7 @@ def test_a_real_model_tokenizes_and_answers_as_published(tmp_path):
     folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
     model = convert_and_load(folder, tmp_path / "model.gguf")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-    question = [{"role": "user", "content": "What is the capital of France?"}]
+    question = [{"role": "user", "content": "Name the capital of France in one word."}]
     reply = model.create_chat_completion(question, temperature=0, max_tokens=30)["choices"][0]
 
     for text in [*TEXTS, "<|im_start|>user\nHi<|im_end|>\n"]:

@@ -233,7 +233,7 @@ def test_a_reply_that_reaches_the_contexts_end_finishes_with_length(server):
         ("grammar", "root ::= x"),
         ("lora", [{"id": 0, "scale": 1}]),
         ("images", ["AAAA"]),
-        ("n", 2),
+        ("n", 0),
     ],
 )
 def test_a_bad_field_is_named_in_the_callers_dialect(server, api, name, value):
