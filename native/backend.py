@@ -1,9 +1,11 @@
 """What the proxy needs from anything that runs a model."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from tapster.native.errors import TapsterError
 from tapster.native.events import Event
 from tapster.native.request import Request
 
@@ -49,6 +51,14 @@ class Generation(Protocol):
 
     def cancel(self) -> None:
         """Stop early. The events still end with `Done`."""
+
+
+class EventQueue(asyncio.Queue[Event | TapsterError]):
+    async def next_event(self) -> Event:
+        event = await self.get()
+        if isinstance(event, TapsterError):
+            raise event
+        return event
 
 
 class Backend(Protocol):

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 from tapster.native.backend import CachedChat, ModelInfo, Report
 from tapster.native.chores import Chores
-from tapster.native.errors import EngineError, Unavailable
+from tapster.native.errors import SHUTTING_DOWN, EngineError, Unavailable
 from tapster.native.job import Emit, Job
 from tapster.native.loader import Loaded, load
 from tapster.native.prompt import encode
@@ -19,8 +19,6 @@ from tapster.native.scheduler import Scheduler
 from tapster.native.settings import EngineSpec
 
 log = logging.getLogger(__name__)
-
-_SHUTTING_DOWN = "Tapster is shutting down."
 
 
 class Engine:
@@ -77,7 +75,7 @@ class Engine:
                 log.exception("The engine failed and emptied its pool.")
                 scheduler.fail_running(EngineError(f"The engine failed: {error}"))
                 pause = 0 if scheduler.busy else None
-        scheduler.stop_all(Unavailable(_SHUTTING_DOWN))
+        scheduler.stop_all(Unavailable(SHUTTING_DOWN))
         while scheduler.cache.write_next_entry():
             pass
 
@@ -92,7 +90,7 @@ class Engine:
     def submit(self, request: Request, emit: Emit) -> Job:
         """`emit` is called on the engine's thread."""
         if self._closed:
-            raise Unavailable(_SHUTTING_DOWN)
+            raise Unavailable(SHUTTING_DOWN)
         job = Job(request, self._vocabulary, self.info.context, emit)
         self._inbox.put(lambda: self._scheduler.waiting.append(job))
         return job

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+OWN_FAULT = "Tapster failed on this request. Its log has the details."
+SHUTTING_DOWN = "Tapster is shutting down."
+
 
 class TapsterError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:

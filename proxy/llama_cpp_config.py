@@ -26,7 +26,7 @@ def _as_is(value: Any) -> Any:
 
 def _if_positive(value: Any) -> Any:
     """They write 0 or -1 for "the model's own" and for "all"."""
-    return value if forms.number(value) > 0 else None
+    return None if forms.number(value) <= 0 else value
 
 
 def _among(names: dict[int, Any]) -> Callable[[Any], Any]:
@@ -45,10 +45,11 @@ _MODEL_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     **{
         key: (key, _if_positive)
         for key in (
-            *("rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor"),
+            *("rope_freq_base", "rope_freq_scale", "yarn_orig_ctx"),
             *("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"),
         )
     },
+    "yarn_ext_factor": ("yarn_ext_factor", lambda v: None if forms.number(v) < 0 else v),
     "model_alias": ("alias", _as_is),
     "n_gpu_layers": ("gpu_layers", _as_is),
     "n_ctx": ("ctx_size", _if_positive),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tapster.native.errors import (
+    OWN_FAULT,
     BackendError,
     PromptTooLong,
     Refused,
@@ -49,4 +50,4 @@ class Problem:
                 return cls(error.status, str(error))
             case TapsterError():
                 return cls(500, str(error))
-        return cls(500, "Tapster failed on this request. Its log has the details.")
+        return cls(500, OWN_FAULT)

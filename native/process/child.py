@@ -8,15 +8,13 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from tapster.native.backend import Report
+from tapster.native.backend import EventQueue, Report
 from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Done, Event
 from tapster.native.process import wire
 from tapster.native.request import Request
 
 log = logging.getLogger("tapster.engine")
-
-Events = asyncio.Queue[Event | TapsterError]
 
 
 class EngineDied(EngineError):
@@ -38,7 +36,7 @@ class Child:
         self.has_finished_a_reply = False
         self._numbers = itertools.count(1)
         self._answers: dict[int, asyncio.Future[Any]] = {}
-        self._streams: dict[int, Events] = {}
+        self._streams: dict[int, EventQueue] = {}
         # Gives the cause once the process has gone.
         self.ended = asyncio.create_task(self._read())
 
@@ -97,7 +95,7 @@ class Child:
 
     async def start(self, request: Request) -> "ChildGeneration":
         number = next(self._numbers)
-        self._streams[number] = events = Events()
+        self._streams[number] = events = EventQueue()
         try:
             prompt_text = await self.call("start", request, number=number)
         except BaseException:
@@ -119,15 +117,12 @@ class Child:
 
 
 class ChildGeneration:
-    def __init__(self, child: Child, number: int, events: Events, prompt_text: str) -> None:
+    def __init__(self, child: Child, number: int, events: EventQueue, prompt_text: str) -> None:
         self._child, self._number, self._events = child, number, events
         self.prompt_text = prompt_text
 
     async def next_event(self) -> Event:
-        event = await self._events.get()
-        if isinstance(event, TapsterError):
-            raise event
-        return event
+        return await self._events.next_event()
 
     def cancel(self) -> None:
         self._child.cancel(self._number)

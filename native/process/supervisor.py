@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from tapster.native.backend import Generation, ModelInfo, Report, Status
-from tapster.native.errors import StartupError, TapsterError, Unavailable
+from tapster.native.errors import SHUTTING_DOWN, StartupError, TapsterError, Unavailable
 from tapster.native.process.child import Child, EngineDied
 from tapster.native.request import Request
 from tapster.native.settings import EngineSpec
@@ -124,7 +124,7 @@ class LocalBackend:
 
     async def close(self) -> None:
         self._supervisor.cancel()
-        self._stop("Tapster is shutting down.")
+        self._stop(SHUTTING_DOWN)
         with suppress(TapsterError, TimeoutError):
             await asyncio.wait_for(self._child.call("close"), _CLOSE_SECONDS)
         await self._child.end()

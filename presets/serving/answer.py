@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 
-from tapster.native.errors import EngineError, TapsterError
+from tapster.native.errors import OWN_FAULT, EngineError, TapsterError
 from tapster.native.events import Done, Event
 from tapster.presets.serving.reply import Reply
 
@@ -87,7 +87,7 @@ class Answer:
         if not isinstance(error, TapsterError):
             # A fault of our own must still end the reply.
             log.error("A reply failed.", exc_info=error)
-            error = EngineError("Tapster failed on this request. Its log has the details.")
+            error = EngineError(OWN_FAULT)
         self._events.put_nowait(error)
         self.cancel()
         return error

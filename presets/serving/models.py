@@ -7,7 +7,13 @@ from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-from tapster.native.errors import RequestError, StartupError, TapsterError, Unavailable
+from tapster.native.errors import (
+    SHUTTING_DOWN,
+    RequestError,
+    StartupError,
+    TapsterError,
+    Unavailable,
+)
 from tapster.presets.files.schema import nearest
 from tapster.presets.prompting import Prompter
 from tapster.presets.sandbox import Sandbox
@@ -163,7 +169,7 @@ class Models:
 
     async def close(self) -> None:
         """Running replies end with the reason."""
-        self._refusal = "Tapster is shutting down."
+        self._refusal = SHUTTING_DOWN
         self.started.set()
         for task in self._tasks:
             task.cancel()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tapster.native.backend import Generation, ModelInfo, Status
-from tapster.native.errors import RequestError, TapsterError, Unavailable
+from tapster.native.errors import SHUTTING_DOWN, RequestError, TapsterError, Unavailable
 from tapster.native.request import Request
 from tapster.proxy.backends.affinity import Affinity, marks_of
 from tapster.proxy.backends.member import Member
@@ -113,7 +113,7 @@ class Fleet:
 
     async def close(self) -> None:
         for relay in self._relays:
-            relay.fail(Unavailable("Tapster is shutting down."))
+            relay.fail(Unavailable(SHUTTING_DOWN))
             relay.task.cancel()
         if self._relays:
             await asyncio.wait([relay.task for relay in self._relays], timeout=_CLOSE_SECONDS)

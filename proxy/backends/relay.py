@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 
-from tapster.native.errors import BackendError, RequestError, TapsterError
+from tapster.native.backend import EventQueue
+from tapster.native.errors import OWN_FAULT, BackendError, RequestError, TapsterError
 from tapster.native.events import Done, Event, Finish, Text, Usage
 from tapster.native.request import Request
 from tapster.native.text import TextStream
@@ -35,7 +36,7 @@ class Relay:
         """`members` are tried in order, but only until one has written something."""
         self._request, self._on_choice = request, on_choice
         self.prompt_text = prompt_text(request)
-        self._events: asyncio.Queue[Event | TapsterError] = asyncio.Queue()
+        self._events = EventQueue()
         self._accepted = asyncio.Event()
         self._error: TapsterError | None = None
         self._text = TextStream(request.stop, keep_stop=request.keep_stop)
@@ -90,7 +91,7 @@ class Relay:
                     return
             except Exception:
                 log.exception("A remote reply failed.")
-                self.fail(BackendError("Tapster failed on this request. Its log has the details."))
+                self.fail(BackendError(OWN_FAULT))
                 return
             else:
                 break
@@ -159,10 +160,7 @@ class Relay:
         )
 
     async def next_event(self) -> Event:
-        event = await self._events.get()
-        if isinstance(event, TapsterError):
-            raise event
-        return event
+        return await self._events.next_event()
 
     def cancel(self) -> None:
         if not self._is_over:

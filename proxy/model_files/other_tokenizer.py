@@ -38,6 +38,8 @@ def locate_tokenizer(name: str | None, config_path: str | None) -> OtherTokenize
         template = _template(config, path.with_name(_TEMPLATE))
     except (OSError, UnicodeDecodeError, ValidationError) as error:
         raise StartupError(f"{path} is no usable tokenizer config: {explain(error)}") from error
+    if config_path and not template:
+        raise StartupError(f"{path} holds no chat_template. Name the chat model's own file.")
     bos, eos = (
         t.content if isinstance(t, TokenText) else t or ""
         for t in (config.bos_token, config.eos_token)

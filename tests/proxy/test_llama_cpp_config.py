@@ -9,6 +9,7 @@ from tapster.native.errors import StartupError
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.proxy.config import load_config
+from tapster.proxy.model_files.other_tokenizer import locate_tokenizer
 from tests.support.apis import ask
 from tests.support.llama_source import llama_source
 from tests.support.models import one_layer_model, smol_repo
@@ -62,12 +63,20 @@ def test_their_file_is_read_and_the_keys_without_effect_are_named(tmp_path, capl
     [
         ({"lora_path": "x"}, "lora_path"),
         ({"n_ctx": "big"}, "n_ctx"),
+        ({"rope_freq_scale": float("nan")}, "rope_freq_scale"),
         ({"chat_format": "llava-1-5"}, "no chat format"),
     ],
 )
 def test_what_would_change_the_answers_stops_the_start(tmp_path, entry, cause):
     with pytest.raises(StartupError, match=cause):
         loaded(tmp_path, {"models": [{"model": "a.gguf", **entry}]})
+
+
+def test_a_tokenizer_config_without_a_template_is_not_passed_over(tmp_path):
+    (path := tmp_path / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+
+    with pytest.raises(StartupError, match="holds no chat_template"):
+        locate_tokenizer(None, str(path))
 
 
 def sentencepiece_tokenizer(vocabulary):

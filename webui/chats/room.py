@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
-from tapster.native.errors import Refused, TapsterError
+from tapster.native.errors import OWN_FAULT, Refused, TapsterError
 from tapster.native.events import Done, Event, Progress, Text
 from tapster.presets.serving.answer import Answer
 from tapster.presets.serving.service import Service
@@ -133,7 +133,7 @@ class Room:
             self.error = str(error)
         except Exception:
             log.exception("A reply on the chat page failed.")
-            self.error = "Tapster failed on this reply. Its log has the details."
+            self.error = OWN_FAULT
         finally:
             if run.answer:
                 run.answer.cancel()
