@@ -1,13 +1,14 @@
 """Turns llama.cpp's GBNF into Lark, mending the places where llguidance's converter misreads it."""
 
 import re
+import sys
 from collections.abc import Iterator
 
 from llguidance import gbnf_to_lark as library
 
 from tapster.native import lark
 
-_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))", re.DOTALL)
+_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.?))")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 
@@ -16,9 +17,11 @@ class _Parser(library.GrammarParser):
         """Spells every character but a class's own signs by its number, which regexes take."""
         if escape := _ESCAPE.match(pos.text, pos.pos):
             digits, letter = escape[1] or escape[2] or escape[3], escape[4]
-            if not digits and letter not in 'nrt\\"[]-':
+            if not digits and letter not in set('nrt\\"[]-'):
                 raise library.GbnfToLarkError(pos, f"Unknown escape \\{letter}")
             number = int(digits, 16) if digits else ord(_CONTROLS.get(letter, letter))
+            if number > sys.maxunicode:
+                raise library.GbnfToLarkError(pos, f"{escape[0]} is no character")
             return f"\\x{{{number:x}}}", pos.advance(len(escape[0]))
         character, after = super()._parse_char(pos)
         return character if character in '"]^-' else f"\\x{{{ord(character):x}}}", after

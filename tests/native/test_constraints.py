@@ -55,6 +55,8 @@ def test_llama_cpps_own_grammars_compile(rig):
         ("gbnf", 'main ::= "a"', "no rule named root"),
         ("gbnf", "root ::= other", "no rule named other"),
         ("gbnf", "root ::= " + "(" * 5000, "nested too deeply"),
+        ("gbnf", 'root ::= "\\', "Unknown escape"),
+        ("gbnf", 'root ::= "\\UFFFFFFFF"', "is no character"),
         ("regex", "(?=a)b", "look-around"),
         ("json", '{"uniqueItems": true}', "uniqueItems"),
         ("json", '{"type": "integer", "minimum": 2, "maximum": 1}', "minimum"),
