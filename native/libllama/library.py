@@ -12,7 +12,7 @@ from typing import Any
 from tapster.native.errors import StartupError
 
 try:
-    from llama_cpp import __version__, _ggml, llama_cpp
+    from llama_cpp import __version__, llama_cpp
 except (ImportError, OSError, RuntimeError) as error:
     raise StartupError(
         f"The llama.cpp library did not load: {error}\n"
@@ -76,10 +76,10 @@ class Gpu:
 
 
 def _ggml_function(name: str, result: Any, *arguments: Any) -> Any:
-    # Windows does not look a symbol up in a library's dependencies.
-    loader: Any = _ggml
-    base = loader.ctypes_ext.load_shared_library("ggml-base", loader.libggml_base_path)
-    function = getattr(loader.libggml if hasattr(loader.libggml, name) else base, name)
+    # From beside libllama, which LLAMA_CPP_LIB_PATH may have moved. Windows does not look a symbol
+    # up in a library's dependencies.
+    libraries = (api.load_shared_library(file, api._base_path) for file in ("ggml", "ggml-base"))
+    function = next(getattr(library, name) for library in libraries if hasattr(library, name))
     function.restype, function.argtypes = result, arguments
     return function
 

@@ -64,6 +64,8 @@ class LocalBackend:
             self._settled.clear()
             while crashes < MOST_CRASHES:
                 log.error("The engine stopped: %s. It is starting again.", cause)
+                # Memory that ran out, or an RPC server that is restarting, may need a moment.
+                await asyncio.sleep(2 ** (crashes - 1) - 1)
                 try:
                     self._child, _ = await _load(self._spec, lambda _: None)
                     break
