@@ -27,6 +27,7 @@ MESSAGE = (
 # Sixty words a minute. The page sends the draft four times a second.
 _CHARACTERS_A_SECOND, _DRAFT_SECONDS = 5, 0.25
 _CHARACTER = '[sampling]\nmax_tokens = 1\nlogit_bias = [[" yes", 1000]]\n'
+_NEW_REPLY = re.compile(r'"beforeend">\s*<article [^>]*class="line assistant')
 
 
 def _texts(count: int) -> list[str]:
@@ -44,10 +45,10 @@ def _send_seconds(chat: OpenChat, socket: ClientConnection, text: str) -> float:
     """Until the first token is on its way to the page."""
     started = time.perf_counter()
     chat.do("send", text=text)
-    while "<p>yes</p>" not in (frame := socket.recv()) or 'hx-swap-oob="beforeend"' not in frame:
+    while not _NEW_REPLY.search(socket.recv()):
         pass
     seconds = time.perf_counter() - started
-    until(lambda: chat.server.client.get("/api/extra/perf").json()["idle"])
+    until(lambda: "evaluated" in chat.inspection)
     return seconds
 
 

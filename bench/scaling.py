@@ -4,9 +4,8 @@ import json
 import random
 import statistics
 import tempfile
-import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 from bench.overhead import median_seconds
@@ -19,8 +18,8 @@ from tests.support.models import smol_model
 from tests.support.server import ServerProcess, tapster
 from tests.support.tiny_models import write_tiny_model
 
-_REPLY_TOKENS = 24
-_PAIRS = 60
+_REPLY_TOKENS = 48
+_PAIRS = 100
 
 
 def _compare(label: str, sizes: tuple[int, int], seconds: Callable[[int], float]) -> None:
@@ -84,16 +83,14 @@ def process_boundary(folder: Path) -> None:
     sampling = Sampling(top_k=40, top_p=0.95, min_p=0.05, temperature=0.8, ban_eos=True)
 
     def inside() -> float:
-        done, started = threading.Event(), time.perf_counter()
+        outcome: Future[Done] = Future()
         request = Request(prompt=("Once",), max_tokens=_REPLY_TOKENS, sampling=sampling)
-        engine.submit(request, lambda event: isinstance(event, Done) and done.set())
-        done.wait()
-        return time.perf_counter() - started
+        engine.submit(request, lambda event: isinstance(event, Done) and outcome.set_result(event))
+        return outcome.result().usage.seconds_per_reply_token
 
     def outside() -> float:
-        started = time.perf_counter()
-        model.create_completion("Once", max_tokens=_REPLY_TOKENS, ignore_eos=True)
-        return time.perf_counter() - started
+        answer = model.create_completion("Once", max_tokens=_REPLY_TOKENS, ignore_eos=True)
+        return answer["timings"]["predicted_per_token_ms"] / 1000
 
     with open_model(path, ctx_size=512, data_dir=folder) as model:
         ratios = [inside() / outside() for _ in range(_PAIRS)]

@@ -57,19 +57,24 @@ class Child:
         for number in [*self._answers]:
             self._take(wire.Note("answer", number, self._death(cause)))
         for number in [*self._streams]:
-            self._take(wire.Note("event", number, self._death(cause)))
+            self._deliver(number, self._death(cause))
         return cause
 
     @staticmethod
     def _death(cause: str) -> EngineDied:
         return EngineDied(f"The engine stopped: {cause}. Send the request again.")
 
+    def _deliver(self, number: int, event: Event | TapsterError) -> None:
+        if number in self._streams:
+            self._streams[number].put_nowait(event)
+            self.has_finished_a_reply |= isinstance(event, Done)
+            if isinstance(event, Done | TapsterError):
+                del self._streams[number]
+
     def _take(self, note: wire.Note) -> None:
-        if note.kind == "event" and note.number in self._streams:
-            self._streams[note.number].put_nowait(note.value)
-            self.has_finished_a_reply |= isinstance(note.value, Done)
-            if isinstance(note.value, Done | TapsterError):
-                del self._streams[note.number]
+        if note.kind == "events":
+            for number, event in note.value:
+                self._deliver(number, event)
         elif note.kind == "answer":
             if not (answer := self._answers.pop(note.number)).cancelled():
                 answer.set_result(note.value)

@@ -11,7 +11,7 @@ class Note(NamedTuple):
     """To the child a method and its arguments; from it a kind of news and its value."""
 
     kind: str
-    # Ties an answer, and a reply's events, to the call.
+    # Ties an answer to its call. A reply's events each carry their call's number.
     number: int
     value: Any
 

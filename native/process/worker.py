@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tapster.native.backend import ModelInfo
 from tapster.native.errors import EngineError, TapsterError
-from tapster.native.events import Done, Event
+from tapster.native.events import Done, Event, Text
 from tapster.native.process import wire
 from tapster.native.request import Request
 from tapster.native.settings import EngineSpec
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
     from tapster.native.job import Job
 
 log = logging.getLogger("tapster.engine")
+
+# Waking the parent takes a core from the model, so tokens that come faster than this go together.
+# A reply's first never waits.
+_FRAME_SECONDS = 0.05
 
 
 class _Worker(logging.Handler):
@@ -33,6 +38,9 @@ class _Worker(logging.Handler):
         # Listed from the moment they come, as a cancel may overtake a long prompt's tokenizing.
         self._jobs: dict[int, Future[Job]] = {}
         self._threads = ThreadPoolExecutor(8)
+        # Only the engine's thread touches these.
+        self._held: list[tuple[int, Event | TapsterError]] = []
+        self._due = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send("log", record.levelno, self.format(record))
@@ -75,10 +83,17 @@ class _Worker(logging.Handler):
         return self._engine.info
 
     def _start(self, number: int, request: Request) -> str:
+        has_written = False
+
         def emit(event: Event | TapsterError) -> None:
+            nonlocal has_written
             if isinstance(event, Done | TapsterError):
                 self._jobs.pop(number, None)
-            self._send("event", number, event)
+            self._held.append((number, event))
+            if not (has_written and isinstance(event, Text)) or time.monotonic() >= self._due:
+                self._send("events", 0, self._held)
+                self._held, self._due = [], time.monotonic() + _FRAME_SECONDS
+            has_written |= isinstance(event, Text)
 
         started = self._jobs[number]
         try:
