@@ -6,6 +6,7 @@ request is cold for both, and is left out.
 
 import argparse
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,6 +74,18 @@ class Bench:
             warm = first_token(server, turns[1].prompt)
             return warm.seconds, first_token(server, turns[1].prompt, cache_prompt=False).seconds
 
+    def longest_wait_for_healing(self, turns: list[Turn]) -> float:
+        """Seconds in the queue, for swipes that come while a spliced chat is being healed."""
+        with tapster(self.scratch / "healing", *self._flags(smol_model())) as server:
+            play(server, turns[0])
+            waits = []
+            for tenths in range(3, 12):
+                timings = first_token(server, turns[1].prompt).timings
+                assert timings["cache_moved_n"]
+                waits.append(timings["queue_ms"] / 1000)
+                time.sleep(tenths / 10)
+            return max(waits[1:])
+
 
 def _replay(server: ServerProcess, turns: list[Turn]) -> list[FirstToken]:
     return [play(server, turn) for turn in turns][1:]
@@ -116,11 +129,14 @@ def run(bench: Bench, traces: dict[str, list[Turn]], timed: list[str], out: Path
         cells = (f"{theirs:.1f}", f"{mine:.1f}", f"{theirs / mine:.1f}", f"{moving / mine:.1%}")
         lines.append(_row(name, *cells))
     plot_times(means, out / "cache.png")
-    warm, cold = bench.restart(traces.get("lorebook") or traces[timed[0]])
+    changing = read_trace("lorebook")
+    warm, cold = bench.restart(changing)
+    wait = bench.longest_wait_for_healing(changing)
     apart, related = (1000 * planning_seconds(related=related) for related in (False, True))
     notes = [
         f"- After a restart: {warm:.2f} s, against {cold:.1f} s cold ({cold / warm:.1f}x).",
         f"- Planning 32k tokens: {apart:.1f} ms for 20 chats, {related:.1f} ms for 20 versions.",
+        f"- The longest wait for healing to give way: {1000 * wait:.0f} ms.",
         f"- One shift of the pool's keys: {1000 * shift:.0f} ms.",
     ]
     print(*notes, sep="\n")

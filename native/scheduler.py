@@ -175,14 +175,15 @@ class Scheduler:
         # The prompt with the least left goes first, so a swipe never waits for a cold chat.
         for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
             if room:
-                batch[job] = lease.next_slice(room)
+                # A batch's prompts round by their company anyway.
+                batch[job] = lease.next_slice(room, last_apart=not job.request.is_one_of_many)
                 room -= len(batch[job].tokens)
         return batch
 
     def _decode(self, batch: dict[Job, Slice]) -> list[Logits | None]:
         started = time.perf_counter()
         logits = self._context.decode(list(batch.values()))
-        if read := sum(len(part.tokens) for part in batch.values() if not part.wants_logits):
+        if read := sum(len(part.tokens) - part.wants_logits for part in batch.values()):
             self._shared_pace.record(read, time.perf_counter() - started)
         return logits
 

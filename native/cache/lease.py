@@ -60,12 +60,13 @@ class Lease:
         start = self.length
         return Slice(self.sequence, start, self._goal[start : start + 1], wants_logits=True)
 
-    def next_slice(self, most: int) -> Slice:
-        start, last = self.length, self.goal_length - 1
-        if start == last:
-            return self.next_token()
-        # The last token runs in a step of its own, so that a send and its swipe round alike.
-        stops = [last, start + most, *(at for at in self.checkpoints_due if at > start)]
+    def next_slice(self, most: int, *, last_apart: bool) -> Slice:
+        """A last token in a step of its own makes a send and its swipe round alike."""
+        start, end = self.length, self.goal_length
+        stops = [end, start + most, *(at for at in self.checkpoints_due if at > start)]
+        if last_apart and start < end - 1:
+            stops.append(end - 1)
         if self.staged:
             stops.append(self.staged[0].start)
-        return Slice(self.sequence, start, self._goal[start : min(stops)])
+        stop = min(stops)
+        return Slice(self.sequence, start, self._goal[start:stop], wants_logits=stop == end)
