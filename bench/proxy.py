@@ -121,10 +121,8 @@ def main() -> None:
     parser.add_argument("--only", choices=["stand-in", "fleet"])
     only = parser.parse_args().only
     with tempfile.TemporaryDirectory() as name:
-        folder, command = (
-            Path(name),
-            [sys.executable, "-m", "uvicorn", "bench.proxy:STAND_IN", "--no-access-log"],
-        )
+        folder = Path(name)
+        command = [sys.executable, "-m", "uvicorn", "bench.proxy:STAND_IN", "--no-access-log"]
         if only != "fleet":
             with (
                 ServerProcess(command, folder, health="/v1/models") as direct,

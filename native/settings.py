@@ -9,6 +9,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from tapster.native.request import CacheMode
 
 
+def tidy_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
 def _as_word(value: Any) -> Any:
     if isinstance(value, bool):
         return "on" if value else "off"
@@ -48,7 +52,7 @@ class Settings(BaseModel):
             return table
         tidy: dict[str, Any] = {}
         for key, value in table.items():
-            name = key.strip().lower().replace("-", "_")
+            name = tidy_key(key)
             if name in tidy:
                 raise ValueError(f"{name} is set twice, in different spellings")
             tidy[name] = value.strip() if isinstance(value, str) else value

@@ -151,10 +151,8 @@ class Prompter:
         async def count_tokens(text: str) -> int:
             return await self.backend.count_tokens(text, add_bos=False)
 
-        card, room = (
-            preset.card if casting.uses_card else None,
-            request.prompt_room(self.backend.info.context),
-        )
+        card = preset.card if casting.uses_card else None
+        room = request.prompt_room(self.backend.info.context)
         lore = await stage(scene, preset, card, room, count_tokens)
         layout = Layout(scene, preset, self.template, request)
         return *await fit_scene(request, layout, self.backend), tuple(lore)

@@ -107,10 +107,8 @@ class Model:
 
     def choose(self, prompts: Prompts, choices: Iterable[str], **fields: Any) -> list[str]:
         """One of the choices for each prompt, in order. Greedy unless a temperature is given."""
-        listed, options = (
-            _plain([prompts] if isinstance(prompts, str) else prompts),
-            _plain(choices),
-        )
+        listed = _plain([prompts] if isinstance(prompts, str) else prompts)
+        options = _plain(choices)
         if not options:
             raise RequestError("must hold at least one", "choices")
         fields = {"temperature": 0, "max_tokens": -1, **fields, "choice": options}

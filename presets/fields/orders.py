@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from tapster.native.request import DEFAULT_ORDER, Stage
+from tapster.native.settings import tidy_key
 from tapster.presets.fields import forms
 
 _KOBOLD: tuple[tuple[Stage, ...], ...] = (
@@ -60,7 +61,7 @@ def _named(value: Any) -> list[Stage]:
     if isinstance(value, str) and re.fullmatch("[edskypmxtaf]+", value) and value not in _NAMES:
         return [_LETTERS[letter] for letter in value if letter in _LETTERS]
     names = re.split(r"[;,\s]", value) if isinstance(value, str) else value
-    tidy = [name.strip().lower().replace("-", "_") for name in forms.phrases(names)]
+    tidy = list(map(tidy_key, forms.phrases(names)))
     for name in tidy:
         if name not in _NAMES and name not in _UNPLACED:
             raise ValueError(f"{name[:40]!r} is not a sampler; use {', '.join(DEFAULT_ORDER)}")

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from tapster.native.errors import RequestError
 from tapster.native.request import Request, Role
-from tapster.native.settings import Word
+from tapster.native.settings import Word, tidy_key
 from tapster.presets.fields import forms
 from tapster.presets.fields.aliases import NAMES, read_settings, with_settings
 from tapster.presets.fields.forms import Json
@@ -23,7 +23,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def _with_known_keys(table: Any, known: Iterable[str]) -> Json:
     tidy: Json = {}
     for key, value in forms.table(table).items():
-        name = key.strip().lower().replace("-", "_")
+        name = tidy_key(key)
         if name not in known:
             raise ValueError(f"{key} is not a key here.{nearest(name, known)}")
         if name in tidy:

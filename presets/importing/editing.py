@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tapster.native.errors import RequestError
+from tapster.native.settings import tidy_key
 from tapster.presets.fields.aliases import ALIASES
 from tapster.presets.fields.forms import Json
 from tapster.presets.files.cards import Card, read_card, set_field
@@ -61,12 +62,10 @@ def save_sheet(library: Library, stem: str | None, sheet: Sheet, portrait: bytes
         raise RequestError("The character needs a name.")
     try:
         if stem is None:
-            stem, before, table, card_path = (
-                _free_stem(library, sheet.name),
-                Sheet(),
-                tomlkit.document(),
-                None,
-            )
+            stem = _free_stem(library, sheet.name)
+            before = Sheet()
+            table = tomlkit.document()
+            card_path = None
         else:
             path = library.characters.paths()[stem]
             if problem := library.characters.problem(path):
@@ -137,7 +136,7 @@ def _edit_preset(table: Any, before: Sheet, sheet: Sheet) -> None:
                 title: key
                 for title in ("defaults", "sampling")
                 for key in table.get(_spelling(table, title), {})
-                if _tidy(key) in ALIASES[name]
+                if tidy_key(key) in ALIASES[name]
             }
             for title, key in held.items():
                 del _section(table, title)[key]
@@ -145,12 +144,8 @@ def _edit_preset(table: Any, before: Sheet, sheet: Sheet) -> None:
                 _section(table, [*held][-1] if held else "sampling")[name] = value
 
 
-def _tidy(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
-
-
 def _spelling(table: Any, name: str) -> str:
-    return next((key for key in table if _tidy(key) == name), name)
+    return next((key for key in table if tidy_key(key) == name), name)
 
 
 def _section(table: Any, name: str) -> Any:

@@ -175,10 +175,8 @@ class KoboldApi:
 
     async def _count_tokens(self, http: HttpRequest) -> Response:
         body = await read_body(http)
-        text, add_bos = (
-            required(body, "prompt", forms.text),
-            optional(body, "special", forms.switch, True),
-        )
+        text = required(body, "prompt", forms.text)
+        add_bos = optional(body, "special", forms.switch, True)
         async with self._service.models.borrowed(
             optional(body, "model", forms.text, "")
         ) as prompter:

@@ -120,10 +120,8 @@ class LlamaCppApi:
 
     async def _props(self, _: HttpRequest) -> Response:
         prompter = await self._models.described()
-        info, defaults = (
-            prompter.backend.info,
-            _settings(Request(sampling=Sampling(**LLAMA_DEFAULTS))),
-        )
+        info = prompter.backend.info
+        defaults = _settings(Request(sampling=Sampling(**LLAMA_DEFAULTS)))
         is_used = prompter.template.is_known or not info.takes_messages
         return JSONResponse({
             "default_generation_settings": {"n_ctx": info.context, "params": defaults},
@@ -170,10 +168,8 @@ class LlamaCppApi:
 
     async def _apply_template(self, http: HttpRequest) -> Response:
         body = await read_body(http)
-        messages, tools = (
-            required(body, "messages", chats.messages),
-            chats.read_tools(body)["tools"],
-        )
+        messages = required(body, "messages", chats.messages)
+        tools = chats.read_tools(body)["tools"]
         variables: Json = optional(body, "chat_template_kwargs", forms.table, {})
         async with self._models.borrowed(optional(body, "model", forms.text, "")) as prompter:
             prompt = await asyncio.to_thread(prompter.template.render, messages, variables, tools)

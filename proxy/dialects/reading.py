@@ -64,10 +64,8 @@ def read_prompts(body: Json, dialect: Dialect, owner: str) -> Batch:
         raise RequestError(f"is over the limit of {MOST_PROMPTS} prompts", "prompt")
     if len(prompts) * n > MOST_REPLIES:
         raise RequestError(f"makes more than the limit of {MOST_REPLIES} replies", "n")
-    base, echo = (
-        _read_settings(body, dialect, owner, {}),
-        optional(body, "echo", forms.switch, False),
-    )
+    base = _read_settings(body, dialect, owner, {})
+    echo = optional(body, "echo", forms.switch, False)
     base = base.model_copy(update={"score_prompt": echo and base.logprobs is not None})
     return Batch([with_settings(base, {"prompt": prompt}, {}) for prompt in prompts], n, echo)
 

@@ -8,13 +8,8 @@ from pydantic import ValidationError
 from tapster.native.errors import StartupError
 from tapster.native.settings import TokenizerFile
 from tapster.presets.files.shelf import explain
+from tapster.proxy.model_files.checkpoint import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from tapster.proxy.model_files.tokenizer_files import TokenizerConfig, TokenText
-
-_TOKENIZER, _CONFIG, _TEMPLATE = FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,7 @@ class OtherTokenizer:
 
 def locate_tokenizer(name: str | None, config_path: str | None) -> OtherTokenizer:
     folder = _folder(name) if name else None
-    path = Path(config_path).expanduser() if config_path else folder and folder / _CONFIG
+    path = Path(config_path).expanduser() if config_path else folder and folder / TOKENIZER_CONFIG
     if path is None:
         return OtherTokenizer()
     try:
@@ -35,7 +30,7 @@ def locate_tokenizer(name: str | None, config_path: str | None) -> OtherTokenize
         config = TokenizerConfig.model_validate_json(
             path.read_text("utf-8-sig") if is_given else "{}"
         )
-        template = _template(config, path.with_name(_TEMPLATE))
+        template = _template(config, path.with_name(CHAT_TEMPLATE))
     except (OSError, UnicodeDecodeError, ValidationError) as error:
         raise StartupError(f"{path} is no usable tokenizer config: {explain(error)}") from error
     if config_path and not template:
@@ -45,7 +40,7 @@ def locate_tokenizer(name: str | None, config_path: str | None) -> OtherTokenize
         for t in (config.bos_token, config.eos_token)
     )
     return OtherTokenizer(
-        TokenizerFile(folder / _TOKENIZER, bos, eos) if folder else None, template, bos, eos
+        TokenizerFile(folder / TOKENIZER, bos, eos) if folder else None, template, bos, eos
     )
 
 
@@ -55,10 +50,10 @@ def _folder(name: str) -> Path:
         # Imported late, so that a server with local files does not hold the hub's client.
         from tapster.proxy.model_files import hub
 
-        folder = hub.fetch_files(name, FILES)
-    if not (folder / _TOKENIZER).is_file():
+        folder = hub.fetch_files(name, (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE))
+    if not (folder / TOKENIZER).is_file():
         raise StartupError(
-            f"{name} has no {_TOKENIZER}. Name a folder or repo that has one; a lone "
+            f"{name} has no {TOKENIZER}. Name a folder or repo that has one; a lone "
             "tokenizer.model cannot be read."
         )
     return folder

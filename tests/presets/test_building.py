@@ -164,11 +164,9 @@ def test_a_users_regex_cannot_hang_the_server(maren, caplog):
 
 
 def test_history_goes_in_steps_so_most_turns_extend_the_last_prompt(maren):
-    prompt, chat, prompts = (
-        maren(card={**CARD, "extensions": {}, "post_history_instructions": ""}),
-        [],
-        [],
-    )
+    prompt = maren(card={**CARD, "extensions": {}, "post_history_instructions": ""})
+    chat = []
+    prompts = []
     for number in range(150):
         chat += [("user", f"Question {number}" + "?" * 20)]
         prompts.append(prompt(*chat, max_context_length=2000, max_tokens=100))

@@ -22,10 +22,8 @@ PRESET = '# Mine.\nCard = "Maren"\n\n[defaults]\nMax_Length = 80 # short\nrep_pe
     ],
 )
 def test_an_edit_changes_only_what_was_edited(home, card):
-    preset, stored = (
-        home.write("characters/Maren.toml", PRESET),
-        home.write("cards/Maren.json", card),
-    )
+    preset = home.write("characters/Maren.toml", PRESET)
+    stored = home.write("cards/Maren.json", card)
     sheet = read_sheet(home.library, "maren")
     edited = replace(
         sheet,

@@ -132,10 +132,8 @@ def constraint_of(form, *, may_think=False, is_open=False, **fields):
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_reply_reads_alike_however_it_is_split_and_no_cut_leaks_markup(form):
     reply = REPLIES[form]
-    text, calls = (
-        "Hm." * ("Hm." in reply),
-        [("weather", TRICKY), ("weather_now", "{}")][: 1 + ("_now" in reply)],
-    )
+    text = "Hm." * ("Hm." in reply)
+    calls = [("weather", TRICKY), ("weather_now", "{}")][: 1 + ("_now" in reply)]
 
     for pieces in [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply) + 1))]:
         assert read(form, pieces) == (text, calls, False)

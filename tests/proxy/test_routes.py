@@ -183,10 +183,8 @@ def test_kobold_overflow_keeps_memory_and_the_newest_text(server):
 
 
 def test_chat_overflow_keeps_the_system_text_and_the_last_turn(server):
-    system, last = (
-        {"role": "system", "content": "Code word: heron."},
-        {"role": "user", "content": "Well?"},
-    )
+    system = {"role": "system", "content": "Code word: heron."}
+    last = {"role": "user", "content": "Well?"}
     history = [{"role": ("user", "assistant")[n % 2], "content": f"{n:02}" * 30} for n in range(12)]
 
     cut = server.post("/v1/chat/completions", messages=[system, *history, last], max_tokens=100)

@@ -85,10 +85,8 @@ class ChatPages:
 
     async def _save_settings(self, request: Request) -> Response:
         form = await posted(request)
-        chat, depth = (
-            self._store.chat(request.path_params["chat"]),
-            form.number("note_depth", "The depth") or 0,
-        )
+        chat = self._store.chat(request.path_params["chat"])
+        depth = form.number("note_depth", "The depth") or 0
         if not (isinstance(depth, int) and 0 <= depth <= jsonl.MOST_NOTE_DEPTH):
             raise RequestError(
                 f"The depth must be a whole number from 0 to {jsonl.MOST_NOTE_DEPTH:,}."

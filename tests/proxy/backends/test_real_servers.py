@@ -85,10 +85,8 @@ def test_a_penalty_range_of_0_keeps_its_meaning_on_the_way(pair):
     title, _, near = pair
     if title == "llama-cpp-python":
         pytest.skip("it takes no range")
-    prompt, fields = (
-        "red blue red blue red blue red blue red",
-        {"repeat_penalty": 5, "repeat_last_n": 0, "max_tokens": 1},
-    )
+    prompt = "red blue red blue red blue red blue red"
+    fields = {"repeat_penalty": 5, "repeat_last_n": 0, "max_tokens": 1}
 
     assert ask(near, "llamacpp", prompt, **fields).text == " red"
     assert ask(near, "kobold", prompt, **fields).text != " red"
