@@ -51,7 +51,7 @@ _TUNES: dict[str, tuple[str, ...]] = {
 def _in_force(request: Request) -> Json:
     """A stage that is off gets its neutral values, which every server reads alike."""
     sampling = request.sampling
-    values = dict(sampling) | {name: getattr(request, name) for name in _OWN}
+    values = vars(sampling) | {name: getattr(request, name) for name in _OWN}
     off = {*_STAGES} - {*sampling.order}
     off |= {
         stage

@@ -100,7 +100,7 @@ class Member:
         found = await self.known()
         if request.messages or not all(isinstance(piece, str) for piece in request.prompt):
             return request.model_copy(
-                update={"prompt": (*filter(None, [request.memory]), *request.prompt)}
+                update={"prompt": (*filter(None, [request.memory]), *request.prompt), "memory": ""}
             ), 0
         memory, text = request.memory, "".join(map(str, request.prompt))
         context, room = found.info.context, request.prompt_room(found.info.context)
@@ -121,7 +121,7 @@ class Member:
             max_tokens = left if max_tokens is None else min(left, max_tokens)
         prompt = (memory + text).removeprefix(found.added_bos)
         return request.model_copy(
-            update={"prompt": (prompt,), "max_tokens": max_tokens}
+            update={"prompt": (prompt,), "memory": "", "max_tokens": max_tokens}
         ), cut_tokens
 
     async def reply(self, request: Request) -> AsyncGenerator[Chunk]:

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 # A refusal within this time gets its own status. Some servers send nothing until the first token.
 _ACCEPT_SECONDS = 0.5
+# For the first token to reach the caller before anything behind it is read.
+_HEAD_START_SECONDS = 0.002
 
 
 def prompt_text(request: Request) -> str:
@@ -65,7 +67,8 @@ class Relay:
     async def accepted(self) -> None:
         """Raises an early refusal."""
         try:
-            await asyncio.wait_for(self._accepted.wait(), _ACCEPT_SECONDS)
+            async with asyncio.timeout(_ACCEPT_SECONDS):
+                await self._accepted.wait()
         except TimeoutError:
             return
         except asyncio.CancelledError:
@@ -101,16 +104,19 @@ class Relay:
     async def _follow(self, member: Member) -> None:
         request, self._cut_tokens = await member.fit(self._request)
         if not request.messages:
-            self.prompt_text = prompt_text(request.model_copy(update={"memory": ""}))
+            self.prompt_text = prompt_text(request)
         async with aclosing(member.reply(request)) as chunks:
             async for chunk in chunks:
                 self._accepted.set()
+                was_silent = self._first_token is None
                 self._take(chunk)
                 if self._text.stop:
                     self._finish, self._stop_string = "stop", self._text.stop
                     # Ahead of telling the server, which the caller need not wait for.
                     self._end("stop")
                     return
+                if was_silent and self._first_token:
+                    await asyncio.sleep(_HEAD_START_SECONDS)
 
     def _take(self, chunk: Chunk) -> None:
         if chunk.finish == "cancelled":
