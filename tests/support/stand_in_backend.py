@@ -3,7 +3,6 @@
 import json
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
@@ -125,8 +124,11 @@ class _Handler(BaseHTTPRequestHandler):
         elif path.endswith("/text/async"):
             self._answer({"id": "job"}, 202)
         else:
-            with suppress(ConnectionError):
+            try:
                 self._stream()
+            except ConnectionError:
+                # A client that leaves with bytes unread resets the connection instead of ending it.
+                server.hung_up.set()
 
     def _frame(self, text: str, finish: str | None) -> bytes:
         if self.path == "/api/generate":
