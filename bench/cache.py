@@ -16,7 +16,7 @@ from bench.peer import llama_server
 from bench.plot import plot_times
 from bench.replay import FirstToken, first_token, play, tokens_of
 from bench.traces import BUILT_IN, CONTEXT, Turn, read_trace, trace_names
-from tapster.native.hardware import default_threads
+from tapster.native.loading.hardware import default_threads
 from tests.support.models import one_layer_model, smol_model
 from tests.support.server import ServerProcess, tapster
 

@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from bench.overhead import median_seconds
-from tapster.native.engine import Engine
+from tapster.native.engine.engine import Engine
 from tapster.native.events import Done
-from tapster.native.request import Request, Sampling
+from tapster.native.request import EngineRequest, Sampling
 from tapster.native.settings import EngineSpec, ModelSettings
 from tapster.proxy.api import open_model
 from tests.support.models import smol_model
@@ -76,6 +76,12 @@ def growth(folder: Path) -> None:
         _compare("characters", (100, 1_000), with_characters)
 
 
+class _Ending(Future[Done]):
+    def append(self, event: object) -> None:
+        if isinstance(event, Done):
+            self.set_result(event)
+
+
 def process_boundary(folder: Path) -> None:
     """The same engine on a thread of this process, and behind its pipe and the service."""
     path = smol_model()
@@ -83,10 +89,10 @@ def process_boundary(folder: Path) -> None:
     sampling = Sampling(top_k=40, top_p=0.95, min_p=0.05, temperature=0.8, ban_eos=True)
 
     def inside() -> float:
-        outcome: Future[Done] = Future()
-        request = Request(prompt=("Once",), max_tokens=_REPLY_TOKENS, sampling=sampling)
-        engine.submit(request, lambda event: isinstance(event, Done) and outcome.set_result(event))
-        return outcome.result().usage.seconds_per_reply_token
+        ending = _Ending()
+        request = EngineRequest(prompt=("Once",), max_tokens=_REPLY_TOKENS, sampling=sampling)
+        engine.submit(request, ending)
+        return ending.result().usage.seconds_per_reply_token
 
     def outside() -> float:
         answer = model.create_completion("Once", max_tokens=_REPLY_TOKENS, ignore_eos=True)

@@ -16,7 +16,7 @@ import psutil
 from bench.peer import llama_server, program
 from bench.replay import first_token
 from bench.traces import read_trace
-from tapster.native.hardware import MIB, default_threads
+from tapster.native.loading.hardware import MIB, default_threads
 from tests.support.models import smol_model
 from tests.support.server import ServerProcess, events, tapster
 

@@ -7,10 +7,10 @@ from typing import Protocol
 
 from tapster.native.errors import TapsterError
 from tapster.native.events import Event
-from tapster.native.request import Request
+from tapster.native.request import EngineRequest
 
 # Is told which share of a model has loaded.
-Report = Callable[[float], object]
+ReportProgress = Callable[[float], object]
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,23 @@ class EventQueue(asyncio.Queue[Event | TapsterError]):
         return event
 
 
-class Backend(Protocol):
+class TokenCounter(Protocol):
+    """The part of a backend that building a prompt needs."""
+
     @property
     def info(self) -> ModelInfo: ...
 
+    async def count_tokens(self, text: str, *, add_bos: bool) -> int:
+        """An estimate where the backend cannot tokenize."""
+
+
+class Backend(TokenCounter, Protocol):
     @property
     def failure(self) -> str | None:
         """Why it has stopped for good, if it has."""
 
-    async def start(self, request: Request) -> Generation:
-        """Queue a request, or raise `RequestError`. It holds a prompt unless `takes_messages`."""
-
-    async def count_tokens(self, text: str, *, add_bos: bool) -> int:
-        """An estimate where the backend cannot tokenize."""
+    async def start(self, request: EngineRequest) -> Generation:
+        """Queue a request, or raise `RequestError`."""
 
     async def tokenize(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:
         """With `add_bos`, the tokens are those that a prompt of this text evaluates."""

@@ -44,14 +44,6 @@ class RequestError(TapsterError):
         self.field = field
 
 
-class Refused(TapsterError):
-    """A caller is turned away, with this HTTP status."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 class PromptTooLong(RequestError):
     def __init__(self, tokens: int, context: int, what: str = "The prompt") -> None:
         super().__init__(

@@ -1,7 +1,9 @@
 """What a backend reports while it answers. A reply ends with one `Done`, or with an error."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
+
+from tapster.native.errors import TapsterError
 
 Finish = Literal["eos", "stop", "length", "cancelled", "calls"]
 
@@ -37,7 +39,7 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class CallPiece:
+class ToolCallPiece:
     """A part of a tool call. Only a call's first piece has its id and name."""
 
     index: int
@@ -83,5 +85,11 @@ class Done:
     cut_tokens: int = 0
 
 
-Part = Text | CallPiece
+Part = Text | ToolCallPiece
 Event = Progress | Scores | Part | Done
+
+
+class EventSink(Protocol):
+    """Where the engine puts one reply's events."""
+
+    def append(self, event: Event | TapsterError, /) -> None: ...

@@ -1,16 +1,18 @@
-"""The one request type that every API is turned into."""
+"""What a backend is asked to run."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from tapster.native.chat import RemoteChat
+from tapster.native.frozen import Frozen
 
 CacheMode = Literal["auto", "splice", "exact", "off"]
-Role = Literal["system", "user", "assistant"]
-Stage = Literal[
+SamplerName = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "top_a", "tail_free", "typical", "top_p", "min_p",
     "xtc", "temperature",
 ]  # fmt: skip
-DEFAULT_ORDER: tuple[Stage, ...] = get_args(Stage)
+DEFAULT_ORDER: tuple[SamplerName, ...] = get_args(SamplerName)
 
 # Both bounds keep a value inside the C type that receives it.
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
@@ -20,10 +22,6 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Phrase = Annotated[str, Field(min_length=1, max_length=4096)]
 # Text, or a token id.
 Piece = str | Count
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Sampling(Frozen):
@@ -61,7 +59,7 @@ class Sampling(Frozen):
     mirostat_eta: Amount = 0.1
     adaptive_target: Share | None = None
     adaptive_decay: Share = 0.9
-    order: Annotated[tuple[Stage, ...], Field(max_length=32)] = DEFAULT_ORDER
+    order: Annotated[tuple[SamplerName, ...], Field(max_length=32)] = DEFAULT_ORDER
     seed: Annotated[int, Field(ge=0, lt=2**32 - 1)] | None = None
     # A bias of None bans the token.
     logit_bias: Annotated[tuple[tuple[Piece, Offset | None], ...], Field(max_length=2**18)] = ()
@@ -80,74 +78,23 @@ class Constraint(Frozen):
     markup: tuple[str, ...] = ()
 
 
-class Tool(Frozen):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
-    description: str = ""
-    parameters: dict[str, Any]
+class GenerationSettings(Frozen):
+    """How a reply is written. A caller, a preset and the config may each set these."""
 
-
-class Call(Frozen):
-    id: str
-    name: str
-    # As JSON text.
-    arguments: str
-
-
-class Message(Frozen):
-    role: Role | Literal["tool"]
-    content: str
-    # The speaker's, or for a tool's result the tool's.
-    name: str = ""
-    calls: tuple[Call, ...] = ()
-    # For a tool's result.
-    call_id: str = ""
-
-    @property
-    def is_plain(self) -> bool:
-        return self.role != "tool" and not self.calls
-
-
-class Request(Frozen):
-    model: str = ""
-    # The settings that the caller sent, as against its API's defaults.
-    given: frozenset[str] = frozenset()
-    prompt: tuple[Piece, ...] = ()
-    messages: tuple[Message, ...] = ()
-    template_variables: dict[str, Any] = Field(default_factory=dict)
-    expand_placeholders: bool = True
-    # Text that goes ahead of the prompt and survives a cut.
-    memory: str = ""
-    cut_overflow: bool = False
-    context_limit: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
-    add_bos: bool = True
     sampling: Sampling = Sampling()
     max_tokens: Count | None = None
     stop: Annotated[tuple[Phrase, ...], Field(max_length=1024)] = ()
     keep_stop: bool = False
     stop_at_eos: bool = True
     show_special: bool = False
-    # For chats. False asks the model not to reason, and drops what it reasons anyway.
-    reasoning: bool = True
-    reasoning_apart: bool = True
     # How many alternatives to list beside each token; None lists no probabilities at all.
     logprobs: Annotated[int, Field(ge=0, le=1000)] | None = None
-    # Also gives each prompt token's probability.
-    score_prompt: bool = False
-    constraint: Constraint | None = None
-    tools: Annotated[tuple[Tool, ...], Field(max_length=1024)] = ()
-    tool_choice: Literal["none", "auto", "required"] = "auto"
-    # With "required", the only tool that may be called.
-    named_tool: str = ""
-    parallel_calls: bool = True
+    add_bos: bool = True
+    # Text that goes ahead of the prompt and survives a cut.
+    memory: str = ""
+    cut_overflow: bool = False
+    context_limit: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
     cache_mode: CacheMode | None = None
-    # Requests of one batch wait for each other, so that what they share is evaluated once.
-    batch: str = ""
-    # The batch has other prompts, which are no versions of this one.
-    is_one_of_many: bool = False
-    # Text that is still being typed: evaluated only while nothing else runs.
-    is_draft: bool = False
-    # Requests share cached text only when their owners are equal.
-    owner: str = ""
 
     def usable(self, context: int) -> int:
         return min(context, self.context_limit or context)
@@ -157,3 +104,24 @@ class Request(Frozen):
         limit = self.usable(context)
         reply = min(256, limit // 8) if self.max_tokens is None else self.max_tokens
         return limit - max(1, min(reply, limit // 2))
+
+
+class EngineRequest(GenerationSettings):
+    """One reply to write. Its preset and its template have already been applied."""
+
+    prompt: tuple[Piece, ...] = ()
+    # In place of the prompt, for a backend that `takes_messages`.
+    chat: RemoteChat | None = None
+    constraint: Constraint | None = None
+    # Also gives each prompt token's probability.
+    score_prompt: bool = False
+    # The settings that the caller sent. A remote server that lacks one of them is worth a warning.
+    given: frozenset[str] = frozenset()
+    # Requests share cached text only when their owners are equal.
+    owner: str = ""
+    # Requests of one batch wait for each other, so that what they share is evaluated once.
+    batch: str = ""
+    # The batch has other prompts, which are no versions of this one.
+    is_one_of_many: bool = False
+    # It only fills the cache, while nothing else runs, and writes no reply.
+    is_warmup: bool = False

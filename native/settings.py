@@ -37,7 +37,7 @@ CacheType = Annotated[
 ]
 Positive = Annotated[float, Field(gt=0, le=1e12)]
 Threads = Annotated[int, Field(ge=1, le=512)]
-Tokens = Annotated[int, Field(ge=32, le=2**24)]
+TokenCount = Annotated[int, Field(ge=32, le=2**24)]
 
 
 class Settings(BaseModel):
@@ -60,7 +60,7 @@ class Settings(BaseModel):
 
 
 class ModelSettings(Settings):
-    ctx_size: Tokens | None = None
+    ctx_size: TokenCount | None = None
     parallel: Annotated[int, Field(ge=1, le=32)] = 4
     threads: Threads | None = None
     threads_batch: Threads | None = None
@@ -68,8 +68,8 @@ class ModelSettings(Settings):
         Annotated[int, Field(ge=0, le=100_000)] | Literal["auto", "all"],
         BeforeValidator(_as_layers),
     ] = "auto"
-    batch_size: Tokens = 512
-    ubatch_size: Tokens = 512
+    batch_size: TokenCount = 512
+    ubatch_size: TokenCount = 512
     flash_attn: Annotated[Literal["auto", "on", "off"], Word] = "auto"
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"
@@ -79,7 +79,7 @@ class ModelSettings(Settings):
     rope_scale: Positive | None = None
     rope_freq_base: Positive | None = None
     rope_freq_scale: Positive | None = None
-    yarn_orig_ctx: Tokens | None = None
+    yarn_orig_ctx: TokenCount | None = None
     yarn_ext_factor: Annotated[float, Field(ge=0, le=1)] | None = None
     yarn_attn_factor: Positive | None = None
     yarn_beta_fast: Positive | None = None

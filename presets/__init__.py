@@ -1,1 +1,1 @@
-"""Characters, prompt formats and reply rules: what happens around the engine."""
+"""From a chat and a character to a prompt, and from a model's text to a reply."""

@@ -1,1 +1,1 @@
-"""The command, its config and the HTTP APIs."""
+"""The translation proxy: the APIs, the configured models and the Python API."""

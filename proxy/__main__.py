@@ -1,5 +1,5 @@
 import sys
 
-from tapster.proxy.cli import main
+from tapster.cli.main import main
 
 sys.exit(main())

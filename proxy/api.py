@@ -10,16 +10,12 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, overload
 
 from tapster.native.errors import RequestError, TapsterError, Unavailable
-from tapster.presets.fields.forms import Json
-from tapster.presets.files.library import Library
-from tapster.presets.serving.answer import Answer
-from tapster.presets.serving.history import History
-from tapster.presets.serving.models import Models
-from tapster.presets.serving.service import Service
+from tapster.presets.settings.forms import Json
 from tapster.proxy.config import load_config
-from tapster.proxy.dialects import encoding, openai_calls
-from tapster.proxy.dialects.reading import MOST_PROMPTS, Batch
-from tapster.proxy.offers import offers
+from tapster.proxy.dialects import openai_calls
+from tapster.proxy.dialects.reading import MOST_PROMPTS
+from tapster.proxy.serving import encoding
+from tapster.proxy.serving.service import Service
 
 __all__ = ["Model", "RequestError", "TapsterError", "open_model"]
 
@@ -38,7 +34,7 @@ def open_model(
     flags = settings if model is None else {"model": os.fspath(model), **settings}
     loaded = load_config(Path(config) if config else None, flags)
     # The disk cache belongs to the server, which may be running.
-    return Model(Service(Library(loaded.data_dir), Models(offers(loaded, None)), History(), None))
+    return Model(Service(loaded, cache_folder=None))
 
 
 def _plain(value: Any) -> Any:
@@ -62,7 +58,7 @@ class Model:
         self._thread.start()
         atexit.register(self.close)
         try:
-            self._run(service.models.start())
+            self._run(service.load())
         except BaseException:
             self.close()
             raise
@@ -125,19 +121,17 @@ class Model:
 
     def _complete(self, fields: Json, *, stream: bool, chat: bool) -> Json | Iterator[Json]:
         body = {name: _plain(value) for name, value in fields.items() if value is not None}
-
-        async def start(batch: Batch) -> Answer:
-            return await self._service.start(batch.requests, "Python", n=batch.n)
-
-        answer, encoder = self._run(openai_calls.begin(self._service, body, "", start, chat=chat))
+        batch, encoder = self._run(openai_calls.read_call(body, "", self._service, chat=chat))
+        completion = self._run(self._service.complete(batch, "Python"))
+        encoder.attach(completion)
 
         def cancel() -> None:
             if not self._loop.is_closed():
-                self._loop.call_soon_threadsafe(answer.cancel)
+                self._loop.call_soon_threadsafe(completion.cancel)
 
         def chunks() -> Iterator[Json]:
             try:
-                while ready := self._run(encoding.next_chunks(answer, encoder)):
+                while ready := self._run(encoding.next_chunks(completion, encoder)):
                     yield from ready
             finally:
                 cancel()
@@ -147,7 +141,7 @@ class Model:
             weakref.finalize(generator := chunks(), cancel)
             return generator
         try:
-            return self._run(encoding.whole(answer, encoder))
+            return self._run(encoding.whole(completion, encoder))
         finally:
             cancel()
 

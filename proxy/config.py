@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from tapster.native.errors import StartupError
 from tapster.native.settings import CacheSettings, ModelSettings, Positive, Settings, Word, as_list
-from tapster.presets.chat_formats.named import NAMES
+from tapster.presets.families.chat_formats.named import NAMES
 from tapster.presets.files.schema import nearest, read_sampling
 from tapster.proxy import llama_cpp_config
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tapster.native.errors import StartupError
-from tapster.presets.fields import forms
-from tapster.presets.fields.forms import Json
+from tapster.presets.settings import forms
+from tapster.presets.settings.forms import Json
 
 log = logging.getLogger(__name__)
 

@@ -12,28 +12,29 @@ from pathlib import Path
 import pytest
 
 from tapster.native.backend import ModelInfo
+from tapster.native.chat import RemoteChat
 from tapster.native.errors import TapsterError
 from tapster.native.events import Text
-from tapster.native.request import Constraint
+from tapster.native.request import Constraint, EngineRequest
 from tapster.native.sampling.grammar import Grammar
 from tapster.presets.building.macros import expand
-from tapster.presets.chat_formats.named import named_format
-from tapster.presets.chat_template import ChatTemplate
+from tapster.presets.families.chat_formats.named import chat_format
+from tapster.presets.families.chat_template import ChatTemplate
+from tapster.presets.families.sandbox import Sandbox
+from tapster.presets.families.tools.formats import FORMATS
+from tapster.presets.families.tools.grammar import tool_constraint
+from tapster.presets.families.tools.reader import CallReader
 from tapster.presets.files.library import SHIPPED, Library
 from tapster.presets.importing.containers import png_card
 from tapster.presets.importing.importer import import_stream
-from tapster.presets.sandbox import Sandbox
-from tapster.presets.tools.formats import FORMATS
-from tapster.presets.tools.grammar import tool_constraint
-from tapster.presets.tools.reader import CallReader
 from tapster.proxy.backends import bodies
 from tapster.proxy.backends.kinds import KINDS
-from tapster.proxy.body import parse_body
 from tapster.proxy.config import load_config
 from tapster.proxy.dialects.openai_shapes import DIALECT
 from tapster.proxy.dialects.reading import read_chat, read_prompts
+from tapster.proxy.http.body import parse_body
 from tapster.webui.chats import jsonl
-from tests.presets.test_tools import REPLIES, ROUND, TOOLS
+from tests.presets.families.test_tools import REPLIES, ROUND, TOOLS
 from tests.proxy.test_llama_cpp_config import AS_PEOPLE_WRITE_IT
 from tests.webui.test_jsonl import HEADER, NAMES, ROWS
 
@@ -93,7 +94,7 @@ def test_requests(rig):
     sandbox, vocabulary = Sandbox(), rig().vocabulary
     info = ModelInfo("m", 512, 1, None, "", "", ("<|stop|>",))
     templates = [
-        ChatTemplate(info, sandbox, named_format(name)) for name in ("functionary-v2", "chatml")
+        ChatTemplate(info, sandbox, chat_format(name)) for name in ("functionary-v2", "chatml")
     ]
 
     def attempt(chance):
@@ -104,13 +105,31 @@ def test_requests(rig):
         ).requests
         if request.messages:
             template = chance.choice(templates)
-            template.render(request.messages, {}, request.tools)
+            template.render(request.messages, {}, request.tool_use.tools)
             if constraint := tool_constraint(
-                request, template.call_format, (), may_think=True, is_open=False
+                request.tool_use,
+                request.constraint,
+                template.call_format,
+                (),
+                may_think=True,
+                is_open=False,
             ):
                 Grammar(constraint, vocabulary)
-        write = bodies.chat_body if request.messages else bodies.text_body
-        json.dumps(write(request, chance.choice(list(KINDS.values())), "m", 512), allow_nan=False)
+        chat = (
+            RemoteChat(messages=request.messages, tool_use=request.tool_use)
+            if request.messages
+            else None
+        )
+        asked = EngineRequest(
+            **request.settings.for_engine(),
+            prompt=request.prompt,
+            chat=chat,
+            constraint=request.constraint,
+            given=request.given,
+        )
+        json.dumps(
+            bodies.write_body(asked, chance.choice(list(KINDS.values())), "m", 512), allow_nan=False
+        )
 
     try:
         assert outcomes(attempt)

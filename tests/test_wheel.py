@@ -11,7 +11,7 @@ from tests.support.server import ServerProcess
 from tests.support.site import OpenChat
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ("native", "presets", "proxy", "webui")
+FOLDERS = ("native", "presets", "proxy", "webui", "cli", "package_root")
 
 
 def test_an_installed_wheel_serves_a_chat_and_the_page(tiny_model, tmp_path):
@@ -22,7 +22,9 @@ def test_an_installed_wheel_serves_a_chat_and_the_page(tiny_model, tmp_path):
             ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
         )
     sources = {
-        f"tapster/{p.relative_to(source).as_posix()}" for p in source.rglob("*") if p.is_file()
+        f"tapster/{p.relative_to(source).as_posix()}".replace("package_root/", "")
+        for p in source.rglob("*")
+        if p.is_file()
     }
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)

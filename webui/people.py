@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tapster.native.errors import Refused
 from tapster.presets.building.macros import expand
 from tapster.presets.files.cards import Card
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.library import Library
 from tapster.presets.files.schema import Character
+from tapster.proxy.http.errors import HttpError
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ def _person(library: Library, stem: str, character: Character, cards: dict[str, 
 def everyone(library: Library) -> dict[str, Person]:
     cards = library.cards.paths()
     people = (
-        _person(library, stem, character, cards) for stem, character in library.cast().items()
+        _person(library, stem, character, cards)
+        for stem, character in library.selectable_characters().items()
     )
     return {person.stem: person for person in sorted(people, key=lambda p: p.name.casefold())}
 
@@ -57,11 +58,11 @@ def everyone(library: Library) -> dict[str, Person]:
 def person(library: Library, stem: str) -> Person:
     if path := library.characters.paths().get(stem):
         return _person(library, stem, library.characters.read(path), library.cards.paths())
-    raise Refused(404, "There is no such character.")
+    raise HttpError(404, "There is no such character.")
 
 
 def person_or_stand_in(library: Library, stem: str) -> Person:
     """A chat can still be read and exported when its character's file is gone or broken."""
-    with suppress(Refused, BadFile):
+    with suppress(HttpError, BadFile):
         return person(library, stem)
     return Person(stem, stem.title(), Card())

@@ -7,13 +7,14 @@ from typing import BinaryIO
 from starlette.datastructures import FormData, UploadFile
 from starlette.requests import Request
 
-from tapster.native.errors import Refused, RequestError
+from tapster.native.errors import RequestError
+from tapster.proxy.http.errors import HttpError
 from tapster.webui.limits import MOST_FORM_BYTES, MOST_MESSAGE_CHARACTERS, MOST_UPLOAD_BYTES
 
 
 def tidy(text: str) -> str:
     if len(text) > MOST_MESSAGE_CHARACTERS:
-        raise Refused(413, f"A text is over the limit of {MOST_MESSAGE_CHARACTERS:,} characters.")
+        raise HttpError(413, f"A text is over the limit of {MOST_MESSAGE_CHARACTERS:,} characters.")
     return text.replace("\r\n", "\n").strip().encode(errors="replace").decode()
 
 
@@ -49,9 +50,9 @@ class Posted:
 async def uploaded(request: Request, most_bytes: int = MOST_UPLOAD_BYTES) -> AsyncIterator[Posted]:
     # The server holds a body to its stated length, so a chunked one is the only way round.
     if "transfer-encoding" in request.headers:
-        raise Refused(411, "A form must state its length.")
+        raise HttpError(411, "A form must state its length.")
     if int(request.headers.get("content-length", 0)) > most_bytes:
-        raise Refused(413, f"That is over the limit of {most_bytes >> 20} MiB.")
+        raise HttpError(413, f"That is over the limit of {most_bytes >> 20} MiB.")
     async with request.form(max_part_size=MOST_FORM_BYTES) as form:
         yield Posted(form)
 

@@ -7,9 +7,9 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from tapster.native.errors import Refused
-from tapster.presets.serving.service import Service
-from tapster.webui import paths
+from tapster.proxy.http import page_paths
+from tapster.proxy.http.errors import HttpError
+from tapster.proxy.serving.service import Service
 from tapster.webui.chats.database import Database
 from tapster.webui.chats.room import Rooms
 from tapster.webui.chats.store import ChatStore
@@ -38,7 +38,7 @@ async def _static(request: Request) -> Response:
         return FileResponse(
             file, headers=HEADERS | {"Cache-Control": "max-age=600"}, media_type=_TYPES[file.suffix]
         )
-    raise Refused(404, "There is no such file.")
+    raise HttpError(404, "There is no such file.")
 
 
 class Site:
@@ -53,10 +53,16 @@ class Site:
 
         async def log_in(request: Request) -> Response:
             if not opens_page((await posted(request)).text("key").encode()):
-                raise Refused(403, "That is not the key. The page takes only the first of several.")
+                raise HttpError(
+                    403, "That is not the key. The page takes only the first of several."
+                )
             response = Response(status_code=204, headers={"HX-Refresh": "true"})
             response.set_cookie(
-                paths.cookie_name(request), token, _COOKIE_SECONDS, httponly=True, samesite="strict"
+                page_paths.cookie_name(request),
+                token,
+                _COOKIE_SECONDS,
+                httponly=True,
+                samesite="strict",
             )
             return response
 
@@ -68,7 +74,7 @@ class Site:
             *MessagePages(store, rooms, views).routes,
             *StatusPages(service).routes,
             socket_route(views),
-            Route(paths.LOGIN, log_in, methods=["POST"]),
+            Route(page_paths.LOGIN, log_in, methods=["POST"]),
             Route("/ui/static/{name}", _static),
         ]
 

@@ -14,21 +14,24 @@ from tapster.native.cache.pool import Pool
 from tapster.native.cache.span_pool import SpanPool
 from tapster.native.cache.store import SUPERSEDING_SHARE, Store
 
+# Each planned run, with the entry that holds its cells.
 Runs = list[tuple[Run, Entry]]
 
 
+def _reused_tokens(entry: Entry, runs: Runs) -> int:
+    return sum(run.length for run, source in runs if source is entry)
+
+
+def _is_superseded(entry: Entry, runs: Runs) -> bool:
+    """Whether the new prompt holds so much of the entry that it is the same chat's next version."""
+    return _reused_tokens(entry, runs) >= SUPERSEDING_SHARE * len(entry.tokens)
+
+
 class Cache:
-    def __init__(
-        self,
-        pool: Pool,
-        store: Store,
-        capacity: int,
-        checkpoints_for: Callable[[Tokens], list[int]],
-    ) -> None:
+    def __init__(self, pool: Pool, store: Store, capacity: int) -> None:
         self.pool = pool
         self.store = store
         self.capacity = capacity
-        self._checkpoints_for = checkpoints_for
 
     def open(
         self, prompt: Tokens, owner: str, room: int, *, reuse: bool, splice_ban: str | None
@@ -36,8 +39,7 @@ class Cache:
         """Starts a lease that may use `room` cells, which the prompt must fit in."""
         plan, runs = self._plan(prompt, owner, room, splice_ban) if reuse else (Plan(), [])
         lease = Lease(prompt, owner, self.capacity)
-        if self.pool.uses_snapshots:
-            lease.checkpoints_due = self._checkpoints_for(prompt)
+        lease.checkpoints_due = self.pool.checkpoints_due(prompt)
         self._load(lease, runs, room)
         lease.entry.exact = lease.exact_tokens = plan.exact
         lease.moved_tokens = lease.length - plan.exact
@@ -83,43 +85,53 @@ class Cache:
         )
 
     def _load(self, lease: Lease, runs: Runs, room: int) -> None:
+        """Gives the lease the cells of its runs, and leaves it room for the rest of its tokens."""
         needed = max([lease.goal_length, *(self.pool.cells_to_load(entry) for _, entry in runs)])
-        taken = self._choose_taken(runs, room - needed)
+        spare_cells = room - needed
+        donor = self._choose_donor(runs, spare_cells)
+        if donor and self._is_worth_saving(donor, runs):
+            self._save(donor)
+        self._save_runs_to_copy(runs, donor)
+        self._clear_pool(donor, spare_cells)
+        self.pool.load(lease, runs, donor)
+        self.pool.advance(lease)
+        if donor and donor.unsaved:
+            self.store.entries.remove(donor)
+        self.store.trim()
+
+    def _choose_donor(self, runs: Runs, spare_cells: int) -> Entry | None:
+        """The chat in the pool that hands its cells over, which spares copying them."""
+        residents = self.store.residents
+        donor = max(residents, key=lambda entry: _reused_tokens(entry, runs), default=None)
+        if donor is None or not _reused_tokens(donor, runs):
+            return None
+        would_leave_memory = not (_is_superseded(donor, runs) or self._fits_ram(donor))
+        pool_holds_both = len(donor.tokens) <= spare_cells
+        return None if would_leave_memory and pool_holds_both else donor
+
+    def _is_worth_saving(self, donor: Entry, runs: Runs) -> bool:
+        if not _is_superseded(donor, runs):
+            return self._fits_ram(donor) or self.store.disk is not None
+        # An old version shares its blocks with the new one, but a snapshot is a whole copy.
+        return self._fits_ram(donor) and not self.pool.uses_snapshots
+
+    def _save_runs_to_copy(self, runs: Runs, donor: Entry | None) -> None:
+        """Runs from the pool's other chats reach the lease by way of saved blocks."""
         for run, source in runs:
-            if source is not taken and source.sequence is not None:
+            if source is not donor and source.sequence is not None:
                 self.pool.save(source, run.origin, run.origin + run.length)
-        others = [entry for entry in self.store.residents if entry is not taken]
-        sequences = self.pool.sequences_per_lease - (taken is not None)
+
+    def _clear_pool(self, donor: Entry | None, spare_cells: int) -> None:
+        others = [entry for entry in self.store.residents if entry is not donor]
         # Idle cells slow every step, so a chat leaves the pool as soon as RAM can hold it.
         for entry in others:
             if self._fits_ram(entry):
                 self._move_out(entry)
-        self._make_room(others, room - needed, sequences)
-        self.pool.load(lease, runs, taken)
-        self.pool.advance(lease)
-        if taken is not None and taken.unsaved:
-            self.store.entries.remove(taken)
-        self.store.trim()
-
-    def _choose_taken(self, runs: Runs, spare_cells: int) -> Entry | None:
-        """The resident whose cells are used where they lie. It is saved first if that pays."""
-        reused = {
-            entry: sum(run.length for run, source in runs if source is entry)
-            for entry in self.store.residents
-        }
-        taken = max(reused, key=reused.__getitem__, default=None)
-        if taken is None or not reused[taken]:
-            return None
-        lives_on = reused[taken] >= SUPERSEDING_SHARE * len(taken.tokens)
-        if self._fits_ram(taken):
-            if not (lives_on and self.pool.uses_snapshots):
-                self._save(taken)
-        elif not lives_on:
-            if len(taken.tokens) <= spare_cells:
-                return None
-            if self.store.disk:
-                self._save(taken)
-        return taken
+        sequences = self.pool.sequences_per_lease
+        if donor:
+            # Its own sequence passes to the lease.
+            sequences -= 1
+        self._make_room(others, spare_cells, sequences)
 
     def make_room(self, cells: int) -> None:
         """Leaves idle chats no more than this many cells."""

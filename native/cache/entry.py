@@ -22,7 +22,7 @@ class Entry:
     # A newer entry holds most of this one, so it is the first to go.
     superseded: bool = False
     written_to_disk: bool = False
-    is_draft: bool = False
+    is_warmup: bool = False
 
     @cached_property
     def anchors(self) -> Hashes:

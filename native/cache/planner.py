@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tapster.native.arrays import Tokens, shared_prefix_length
 from tapster.native.cache.echoes import Span, echoes, without
@@ -24,6 +25,14 @@ _LEAST_DISK_PREFIX = 32
 
 SMALL_SAVING = f"it would save under {LEAST_SAVING} tokens"
 OTHER_CHAT = "the shared text is too small a part of any one stored chat"
+
+
+class _Candidate(NamedTuple):
+    """A match that may become a run. The one with the least difference is the best."""
+
+    difference: int
+    source: int
+    match: Match
 
 
 def plan_reuse(prompt: Tokens, sources: Sequence[Source], splice_ban: str | None) -> Plan:
@@ -54,7 +63,10 @@ def _exact_plan(sources: Sequence[Source], shared: Sequence[int]) -> Plan:
         runs = _extend_prefix((), sources, lengths)
     else:
         # Cells that are in the pool already need no copy, even if another source goes further.
-        pooled = [n * (s.tier is Tier.POOL) for s, n in zip(sources, lengths, strict=True)]
+        pooled = [
+            length if source.tier is Tier.POOL else 0
+            for source, length in zip(sources, lengths, strict=True)
+        ]
         runs = _extend_prefix(_extend_prefix((), sources, pooled), sources, lengths)
     return Plan(runs, runs[-1].end if runs else 0)
 
@@ -64,7 +76,8 @@ def _extend_prefix(
 ) -> tuple[Run, ...]:
     def worth(index: int) -> tuple[int, int]:
         tier = sources[index].tier
-        return lengths[index] - _LEAST_DISK_PREFIX * (tier is Tier.DISK), -tier
+        handicap = _LEAST_DISK_PREFIX if tier is Tier.DISK else 0
+        return lengths[index] - handicap, -tier
 
     start = runs[-1].end if runs else 0
     best = max(range(len(sources)), key=worth, default=None)
@@ -80,7 +93,7 @@ def _moved_runs(
 ) -> tuple[list[Run], str | None]:
     index = WindowIndex(prompt)
     remainder = len(prompt) - start
-    offers: list[tuple[int, int, Match]] = []
+    candidates: list[_Candidate] = []
     most_matched = 0
     for number, source in enumerate(sources):
         matches = index.matches(source.tokens, source.anchors, start)
@@ -88,13 +101,12 @@ def _moved_runs(
         most_matched = max(most_matched, matched)
         # Cells from another chat would carry that chat's words into this one.
         if 4 * matched >= remainder:
-            offers += _ranked(number, source, matches, shared[number], matched)
+            candidates += _ranked(number, source, matches, shared[number], matched)
     if 2 * most_matched < remainder:
         return [], OTHER_CHAT if most_matched >= LEAST_SAVING else None
-    runs = _claim(sorted(offers), start, len(prompt))
-    return without(
-        runs, echoes(prompt, _changes([offer[2] for offer in offers], start), runs)
-    ), None
+    runs = _claim(sorted(candidates), start, len(prompt))
+    changes = _changes([candidate.match for candidate in candidates], start)
+    return without(runs, echoes(prompt, changes, runs)), None
 
 
 def _changes(matches: list[Match], start: int) -> list[Span]:
@@ -109,25 +121,26 @@ def _changes(matches: list[Match], start: int) -> list[Span]:
 
 def _ranked(
     number: int, source: Source, matches: list[Match], shared: int, matched: int
-) -> list[tuple[int, int, Match]]:
+) -> list[_Candidate]:
     """Ranks each match by how many tokens before it differ between the source and the prompt."""
-    offers = []
+    candidates = []
     alike = shared
     for match in matches:
         foreign, missing = max(0, match.origin - alike), max(0, match.target - alike)
         handicap = _TIER_HANDICAP[source.tier]
-        handicap += _INEXACT_HANDICAP * (match.origin + match.length > source.exact)
+        if match.origin + match.length > source.exact:
+            handicap += _INEXACT_HANDICAP
         if foreign <= shared + matched:
-            offers.append((foreign + missing + handicap, number, match))
+            candidates.append(_Candidate(foreign + missing + handicap, number, match))
         alike += match.length
-    return offers
+    return candidates
 
 
-def _claim(offers: list[tuple[int, int, Match]], start: int, prompt_length: int) -> list[Run]:
-    """Each offer, best first, takes the parts of the prompt that no better one took."""
+def _claim(candidates: list[_Candidate], start: int, prompt_length: int) -> list[Run]:
+    """Each candidate, best first, takes the parts of the prompt that no better one took."""
     runs = []
     gaps = [(start, prompt_length - TAIL)]
-    for _, number, (target, origin, length) in offers:
+    for _, number, (target, origin, length) in candidates:
         left = []
         for gap_start, gap_stop in gaps:
             low, high = max(gap_start, target), min(gap_stop, target + length)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+from tapster.native.arrays import Tokens
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.plan import Run
@@ -42,6 +43,10 @@ class Pool(ABC):
         self.free_sequences = list(range(self._sequences))
 
     @abstractmethod
+    def checkpoints_due(self, prompt: Tokens) -> list[int]:
+        """The lengths at which to keep the state while this prompt is read."""
+
+    @abstractmethod
     def save(self, entry: Entry, start: int, stop: int) -> None:
         """Give these positions extents."""
 
@@ -54,8 +59,8 @@ class Pool(ABC):
         """Free cells that reusing a part of the source takes, whatever the prompt's length."""
 
     @abstractmethod
-    def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], taken: Entry | None) -> None:
-        """Bring runs to the lease: from the cells of `taken`, which loses them, or from extents."""
+    def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], donor: Entry | None) -> None:
+        """Bring runs to the lease: from the cells of `donor`, which loses them, or from extents."""
 
     @abstractmethod
     def cut(self, lease: Lease, length: int) -> int:

@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Sequence
 
+from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Extent, RamBlock
-from tapster.native.cache.checkpoints import thin_out
+from tapster.native.cache.checkpoints import checkpoints_for, thin_out
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.plan import Run
 from tapster.native.cache.pool import Pool
 from tapster.native.libllama.context import Context
+from tapster.native.libllama.vocabulary import Vocabulary
 
 
 class SnapshotPool(Pool):
@@ -17,9 +19,13 @@ class SnapshotPool(Pool):
     sequences_per_lease = 1
     block_cells = sys.maxsize
 
-    def __init__(self, context: Context, checkpoint_bytes: int) -> None:
+    def __init__(self, context: Context, vocabulary: Vocabulary, checkpoint_bytes: int) -> None:
         super().__init__(context, context.sequences)
+        self._vocabulary = vocabulary
         self._checkpoint_bytes = checkpoint_bytes
+
+    def checkpoints_due(self, prompt: Tokens) -> list[int]:
+        return checkpoints_for(prompt, self._vocabulary.endings, self._vocabulary.newline)
 
     def save(self, entry: Entry, start: int, stop: int) -> None:
         assert entry.sequence is not None
@@ -36,10 +42,10 @@ class SnapshotPool(Pool):
     def cells_to_load(self, source: Entry) -> int:
         return len(source.tokens)
 
-    def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], taken: Entry | None) -> None:
-        lease.entry.sequence = self.take_sequence() if taken is None else taken.sequence
+    def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], donor: Entry | None) -> None:
+        lease.entry.sequence = self.take_sequence() if donor is None else donor.sequence
         for run, source in runs:
-            if source is taken:
+            if source is donor:
                 source.sequence = None
             else:
                 self.context.restore(lease.sequence, source.extents[0].block.load().data)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease, StagedRun
@@ -28,6 +29,9 @@ class SpanPool(Pool):
         self._scratch = context.sequences - 1
         self.block_cells = block_cells
 
+    def checkpoints_due(self, prompt: Tokens) -> list[int]:
+        return []
+
     def save(self, entry: Entry, start: int, stop: int) -> None:
         assert entry.sequence is not None
         for gap_start, gap_stop in list(gaps(entry.extents, start, stop)):
@@ -46,14 +50,14 @@ class SpanPool(Pool):
     def cells_to_load(self, source: Entry) -> int:
         return 0
 
-    def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], taken: Entry | None) -> None:
-        in_place = self._pick_in_place(runs, taken)
-        lease.entry.sequence = self.take_sequence() if taken is None else taken.sequence
+    def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], donor: Entry | None) -> None:
+        in_place = self._pick_in_place(runs, donor)
+        lease.entry.sequence = self.take_sequence() if donor is None else donor.sequence
         lease.staging = self.take_sequence()
         kept = self._stage_in_place(lease, lease.staging, in_place)
         self.context.remove(lease.sequence, kept)
-        if taken is not None:
-            taken.sequence = None
+        if donor is not None:
+            donor.sequence = None
         for run, source in runs:
             extents = clip(
                 source.extents, run.origin, run.origin + run.length, run.target - run.origin
@@ -63,10 +67,10 @@ class SpanPool(Pool):
                     self._restore(extent, lease.staging)
             lease.staged.append(StagedRun(run.target, run.end, extents))
 
-    def _pick_in_place(self, runs: Sequence[tuple[Run, Entry]], taken: Entry | None) -> list[Run]:
+    def _pick_in_place(self, runs: Sequence[tuple[Run, Entry]], donor: Entry | None) -> list[Run]:
         picked: list[Run] = []
         for run, source in runs:
-            if source is not taken:
+            if source is not donor:
                 continue
             start, stop = run.origin, run.origin + run.length
             # A cell has one position, so text that the prompt repeats needs a copy.

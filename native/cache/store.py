@@ -11,7 +11,7 @@ _MOST_ENTRIES = 256
 # Old versions of a chat hold the lore that comes back and the other speakers' cards.
 _MOST_SUPERSEDED = 48
 SUPERSEDING_SHARE = 0.75
-# A draft that ends no more than this differently from the next is not worth keeping.
+# A warm-up that ends no more than this differently from the next is not worth keeping.
 _RETYPED_TOKENS = 64
 
 
@@ -44,7 +44,7 @@ class Store:
         index = WindowIndex(entry.tokens)
         for older, tier in self.owned_by(entry.owner):
             older.superseded |= index.share_found(older.anchors) >= SUPERSEDING_SHARE
-            if tier is Tier.RAM and (_contains(entry, older) or _redrafts(entry, older)):
+            if tier is Tier.RAM and (_contains(entry, older) or _replaces_warmup(entry, older)):
                 self.entries.remove(older)
         self.entries.append(entry)
 
@@ -80,7 +80,7 @@ def _contains(entry: Entry, older: Entry) -> bool:
     )
 
 
-def _redrafts(entry: Entry, older: Entry) -> bool:
+def _replaces_warmup(entry: Entry, older: Entry) -> bool:
     shared = shared_prefix_length(entry.tokens, older.tokens)
     is_alike = len(older.tokens) - shared <= min(shared, _RETYPED_TOKENS)
-    return older.is_draft and is_alike and entry.exact >= min(older.exact, shared)
+    return older.is_warmup and is_alike and entry.exact >= min(older.exact, shared)

@@ -11,7 +11,7 @@ from tapster.native.arrays import Bytes, Logits, Tokens
 from tapster.native.errors import EngineError, StartupError
 from tapster.native.libllama.library import api, take_errors
 from tapster.native.libllama.model import Model
-from tapster.native.padding import Padding
+from tapster.native.libllama.padding import Padding
 from tapster.native.settings import ModelSettings
 
 _GGML_TYPES = {
@@ -26,6 +26,7 @@ _PASSED_THROUGH = (
 )  # fmt: skip
 _END = -1
 _ABORTED = 2
+_WHOLE_STATE, _PARTIAL_STATE = 0, 1
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ def _parameters(settings: ModelSettings, cells: int, sequences: int) -> Any:
     return params
 
 
+def _state_flags(partial: bool) -> int:
+    return _PARTIAL_STATE if partial else _WHOLE_STATE
+
+
 def _check(code: int) -> None:
     if code:
         raise EngineError(f"llama.cpp failed to evaluate (code {code}): {take_errors()}")
@@ -88,7 +93,7 @@ class Context:
     def _make_batch(self) -> None:
         size = self.batch_size
         self._tokens, self._positions, self._owners = np.zeros((3, size), np.int32)
-        self._outputs = np.zeros(size, np.int8)
+        self._outputs = np.zeros(size, np.bool_)
         self._owner_counts = np.ones(size, np.int32)
         self._owner_pointers = (self._owners.ctypes.data + 4 * np.arange(size)).astype(np.uintp)
         self._batch = api.llama_batch()
@@ -155,7 +160,7 @@ class Context:
             self._tokens[start:end] = part.tokens
             self._positions[start:end] = np.arange(part.position, part.position + end - start)
             self._owners[start:end] = part.sequence
-            self._outputs[start:end] = 0
+            self._outputs[start:end] = False
             self._outputs[end - 1] = part.wants_logits
             last_rows.append(end - 1 if part.wants_logits else None)
         self._batch.n_tokens = end
@@ -195,7 +200,7 @@ class Context:
         return int(api.llama_memory_seq_pos_max(self._memory, sequence)) + 1
 
     def saved_size(self, sequence: int, *, partial: bool = False) -> int:
-        return int(api.llama_state_seq_get_size_ext(self._handle, sequence, int(partial)))
+        return int(api.llama_state_seq_get_size_ext(self._handle, sequence, _state_flags(partial)))
 
     def save(self, sequence: int, *, partial: bool = False) -> Bytes:
         """With `partial`, only the state that cannot be cut back: recurrent or sliding."""
@@ -209,5 +214,5 @@ class Context:
 
     def _transfer(self, function: Any, sequence: int, data: Bytes, partial: bool) -> None:
         pointer = data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        if not function(self._handle, pointer, len(data), sequence, int(partial)):
+        if not function(self._handle, pointer, len(data), sequence, _state_flags(partial)):
             raise EngineError(f"llama.cpp failed to copy cached state: {take_errors()}")

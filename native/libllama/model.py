@@ -3,14 +3,19 @@
 import ctypes
 from pathlib import Path
 
-from tapster.native.backend import Report
+from tapster.native.backend import ReportProgress
 from tapster.native.errors import StartupError
 from tapster.native.libllama.library import api, take_errors
 
 
 class Model:
     def __init__(
-        self, path: Path, *, gpu_layers: int = 0, weights: bool = True, report: Report | None = None
+        self,
+        path: Path,
+        *,
+        gpu_layers: int = 0,
+        weights: bool = True,
+        report: ReportProgress | None = None,
     ) -> None:
         def on_progress(share: float, _: object) -> bool:
             if report:

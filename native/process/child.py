@@ -3,18 +3,21 @@
 import asyncio
 import itertools
 import logging
+import pickle
 import signal
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from tapster.native.backend import EventQueue, Report
+from tapster.native.backend import EventQueue, ReportProgress
 from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Done, Event
-from tapster.native.process import wire
-from tapster.native.request import Request
+from tapster.native.process import messages
+from tapster.native.request import EngineRequest
 
 log = logging.getLogger("tapster.engine")
+
+Value = TypeVar("Value")
 
 
 class EngineDied(EngineError):
@@ -30,18 +33,18 @@ def _cause(code: int) -> str:
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, report: Report) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, report: ReportProgress) -> None:
         self._process, self._report = process, report
         self.pid = process.pid
         self.has_finished_a_reply = False
         self._numbers = itertools.count(1)
-        self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._results: dict[int, asyncio.Future[Any]] = {}
         self._streams: dict[int, EventQueue] = {}
         # Gives the cause once the process has gone.
         self.ended = asyncio.create_task(self._read())
 
     @classmethod
-    async def spawn(cls, report: Report) -> "Child":
+    async def spawn(cls, report: ReportProgress) -> "Child":
         pipe = asyncio.subprocess.PIPE
         command = (sys.executable, "-P", "-m", "tapster.native.process.worker")
         return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe), report)
@@ -51,11 +54,11 @@ class Child:
         assert pipe
         with suppress(asyncio.IncompleteReadError):
             while True:
-                (length,) = wire.LENGTH.unpack(await pipe.readexactly(wire.LENGTH.size))
-                self._take(wire.unpack(await pipe.readexactly(length)))
+                (length,) = messages.LENGTH.unpack(await pipe.readexactly(messages.LENGTH.size))
+                self._receive(pickle.loads(await pipe.readexactly(length)))
         cause = _cause(await self._process.wait())
-        for number in [*self._answers]:
-            self._take(wire.Note("answer", number, self._death(cause)))
+        for number in [*self._results]:
+            self._receive(messages.Result(number, self._death(cause)))
         for number in [*self._streams]:
             self._deliver(number, self._death(cause))
         return cause
@@ -71,38 +74,40 @@ class Child:
             if isinstance(event, Done | TapsterError):
                 del self._streams[number]
 
-    def _take(self, note: wire.Note) -> None:
-        if note.kind == "events":
-            for number, event in note.value:
-                self._deliver(number, event)
-        elif note.kind == "answer":
-            if not (answer := self._answers.pop(note.number)).cancelled():
-                answer.set_result(note.value)
-        elif note.kind == "log":
-            log.log(note.number, "%s", note.value)
-        elif note.kind == "progress":
-            self._report(note.value)
+    def _receive(self, message: messages.FromEngine) -> None:
+        match message:
+            case messages.Events(numbered):
+                for number, event in numbered:
+                    self._deliver(number, event)
+            case messages.Result(number, value):
+                if not (result := self._results.pop(number)).cancelled():
+                    result.set_result(value)
+            case messages.LogLine(level, text):
+                log.log(level, "%s", text)
+            case messages.LoadProgress(share):
+                self._report(share)
 
-    def _write(self, kind: str, number: int, arguments: tuple[object, ...]) -> None:
+    def _send(self, message: messages.ToEngine) -> None:
         assert self._process.stdin
         if not self._process.stdin.is_closing():
-            self._process.stdin.write(wire.pack(kind, number, arguments))
+            self._process.stdin.write(messages.pack(message))
 
-    async def call(self, method: str, *arguments: object, number: int | None = None) -> Any:
+    async def call(self, command: messages.Command[Value], number: int | None = None) -> Value:
         if self.ended.done():
             raise self._death(self.ended.result())
         number = number or next(self._numbers)
-        self._answers[number] = answer = asyncio.get_running_loop().create_future()
-        self._write(method, number, arguments)
-        if isinstance(result := await answer, TapsterError):
-            raise result
-        return result
+        self._results[number] = result = asyncio.get_running_loop().create_future()
+        self._send(messages.Numbered(number, command))
+        value: Value | TapsterError = await result
+        if isinstance(value, TapsterError):
+            raise value
+        return value
 
-    async def start(self, request: Request) -> "ChildGeneration":
+    async def start(self, request: EngineRequest) -> "ChildGeneration":
         number = next(self._numbers)
         self._streams[number] = events = EventQueue()
         try:
-            prompt_text = await self.call("start", request, number=number)
+            prompt_text = await self.call(messages.Start(request), number)
         except BaseException:
             self.cancel(number)
             self._streams.pop(number, None)
@@ -111,7 +116,7 @@ class Child:
 
     def cancel(self, number: int) -> None:
         if number in self._streams:
-            self._write("cancel", number, ())
+            self._send(messages.Cancel(number))
 
     async def end(self) -> None:
         assert self._process.stdin

@@ -4,14 +4,14 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import psutil
 
-from tapster.native.backend import Generation, ModelInfo, Report, Status
+from tapster.native.backend import Generation, ModelInfo, ReportProgress, Status
 from tapster.native.errors import SHUTTING_DOWN, StartupError, TapsterError, Unavailable
+from tapster.native.process import messages
 from tapster.native.process.child import Child, EngineDied
-from tapster.native.request import Request
+from tapster.native.request import EngineRequest
 from tapster.native.settings import EngineSpec
 
 log = logging.getLogger(__name__)
@@ -22,11 +22,11 @@ MOST_CRASHES = 5
 _CLOSE_SECONDS = 120
 
 
-async def _load(spec: EngineSpec, report: Report) -> tuple[Child, ModelInfo]:
+async def _load(spec: EngineSpec, report: ReportProgress) -> tuple[Child, ModelInfo]:
     child = await Child.spawn(report)
     try:
         level = logging.getLogger("tapster").getEffectiveLevel()
-        return child, await child.call("load", spec, level)
+        return child, await child.call(messages.Load(spec, level))
     except EngineDied as error:
         raise StartupError(
             f"The engine stopped while it loaded {spec.path}: {await child.ended}. Lower "
@@ -51,7 +51,7 @@ class LocalBackend:
 
     @classmethod
     async def open(
-        cls, spec: EngineSpec, report: Report, on_failure: Callable[[str], object]
+        cls, spec: EngineSpec, report: ReportProgress, on_failure: Callable[[str], object]
     ) -> "LocalBackend":
         """Returns once the model is loaded, or raises `StartupError`."""
         return cls(spec, *await _load(spec, report), on_failure)
@@ -93,41 +93,41 @@ class LocalBackend:
             raise Unavailable(self.failure)
         return self._child
 
-    async def _call(self, method: str, *arguments: object) -> Any:
-        return await (await self._running()).call(method, *arguments)
-
-    async def start(self, request: Request) -> Generation:
-        return await (await self._running()).start(request)
+    async def start(self, request: EngineRequest) -> Generation:
+        child = await self._running()
+        return await child.start(request)
 
     async def count_tokens(self, text: str, *, add_bos: bool) -> int:
         return len(await self.tokenize(text, add_bos=add_bos))
 
     async def tokenize(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:
-        return list(await self._call("tokenize", text, add_bos, parse_special))
+        child = await self._running()
+        return await child.call(messages.Tokenize(text, add_bos, parse_special))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         return b"".join(await self.pieces(tokens)).decode(errors="replace")
 
     async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
-        return list(await self._call("pieces", tokens))
+        child = await self._running()
+        return await child.call(messages.Detokenize(tokens))
 
     async def status(self) -> Status:
         facts = [("Engine restarts", str(self._restarts))]
         with suppress(psutil.Error, TapsterError):
             resident = psutil.Process(self._child.pid).memory_info().rss
             facts.insert(0, ("Engine memory", f"{resident >> 20:,} MiB"))
-            return Status(tuple(facts), await self._child.call("cached_chats"))
+            return Status(tuple(facts), await self._child.call(messages.ListChats()))
         return Status(tuple(facts))
 
     async def forget(self, owner: str) -> None:
         # An engine that has died remembers nothing.
         with suppress(EngineDied):
-            await self._child.call("forget", owner)
+            await self._child.call(messages.Forget(owner))
 
     async def close(self) -> None:
         self._supervisor.cancel()
         self._stop(SHUTTING_DOWN)
         with suppress(TapsterError, TimeoutError):
-            await asyncio.wait_for(self._child.call("close"), _CLOSE_SECONDS)
+            await asyncio.wait_for(self._child.call(messages.Close()), _CLOSE_SECONDS)
         await self._child.end()
         await asyncio.wait([self._supervisor])

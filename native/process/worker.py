@@ -2,25 +2,24 @@
 
 import logging
 import os
+import pickle
 import signal
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tapster.native.backend import ModelInfo
 from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Done, Event, Text
-from tapster.native.process import wire
-from tapster.native.request import Request
+from tapster.native.process import messages
+from tapster.native.request import EngineRequest
 from tapster.native.settings import EngineSpec
 
 if TYPE_CHECKING:
-    from tapster.native.engine import Engine
-    from tapster.native.job import Job
+    from tapster.native.engine.engine import Engine
+    from tapster.native.engine.job import Job
 
 log = logging.getLogger("tapster.engine")
 
@@ -29,78 +28,124 @@ log = logging.getLogger("tapster.engine")
 _FRAME_SECONDS = 0.05
 
 
-class _Worker(logging.Handler):
-    _engine: "Engine"
+class _Pipe(logging.Handler):
+    """The way to the parent. As a handler, it also carries the log."""
 
-    def __init__(self, pipe: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         super().__init__()
-        self._pipe, self._writing = pipe, threading.Lock()
-        # Listed from the moment they come, as a cancel may overtake a long prompt's tokenizing.
-        self._jobs: dict[int, Future[Job]] = {}
-        self._threads = ThreadPoolExecutor(8)
+        self._file, self._writing = file, threading.Lock()
         # Only the engine's thread touches these.
         self._held: list[tuple[int, Event | TapsterError]] = []
         self._due = 0.0
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self._send("log", record.levelno, self.format(record))
-
-    def _send(self, kind: str, number: int, value: object) -> None:
+    def send(self, message: messages.FromEngine) -> None:
         with self._writing, suppress(OSError):
-            self._pipe.write(wire.pack(kind, number, value))
-            self._pipe.flush()
+            self._file.write(messages.pack(message))
+            self._file.flush()
 
-    def take(self, note: wire.Note) -> None:
-        if note.kind == "cancel":
-            if job := self._jobs.get(note.number):
-                job.add_done_callback(lambda started: started.result().cancel())
-            return
-        if note.kind == "start":
-            self._jobs[note.number] = Future()
-            work = partial(self._start, note.number, *note.value)
-        else:
-            work = partial(
-                getattr(self if note.kind == "load" else self._engine, note.kind), *note.value
-            )
-        self._threads.submit(self._answer, note.number, work)
+    def send_event(self, number: int, event: Event | TapsterError, *, may_wait: bool) -> None:
+        self._held.append((number, event))
+        if not may_wait or time.monotonic() >= self._due:
+            self.send(messages.Events(self._held))
+            self._held, self._due = [], time.monotonic() + _FRAME_SECONDS
 
-    def _answer(self, number: int, work: Callable[[], Any]) -> None:
+    def send_progress(self, share: float) -> None:
+        self.send(messages.LoadProgress(share))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(messages.LogLine(record.levelno, self.format(record)))
+
+
+class _Stream:
+    """One reply. It is listed in `streams` from its `Start` to its last event."""
+
+    def __init__(self, number: int, pipe: _Pipe, streams: dict[int, "_Stream"]) -> None:
+        self._number, self._pipe, self._streams = number, pipe, streams
+        self._job: Job | None = None
+        self._is_cancelled = self._has_text = False
+
+    def attach(self, job: "Job") -> None:
+        self._job = job
+        # A cancel may have overtaken the tokenizing of a long prompt.
+        if self._is_cancelled:
+            job.cancel()
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._job:
+            self._job.cancel()
+
+    def append(self, event: Event | TapsterError) -> None:
+        if isinstance(event, Done | TapsterError):
+            del self._streams[self._number]
+            self._job = None
+        is_text = isinstance(event, Text)
+        self._pipe.send_event(self._number, event, may_wait=is_text and self._has_text)
+        self._has_text |= is_text
+
+
+class _Worker:
+    _engine: "Engine"
+
+    def __init__(self, pipe: _Pipe) -> None:
+        self._pipe = pipe
+        self._streams: dict[int, _Stream] = {}
+        self._threads = ThreadPoolExecutor(8)
+
+    def receive(self, message: messages.ToEngine) -> None:
+        match message:
+            case messages.Cancel(number):
+                if stream := self._streams.get(number):
+                    stream.cancel()
+            case messages.Numbered(number, command):
+                if isinstance(command, messages.Start):
+                    self._streams[number] = _Stream(number, self._pipe, self._streams)
+                self._threads.submit(self._answer, number, command)
+
+    def _answer(self, number: int, command: messages.Command[Any]) -> None:
         try:
-            self._send("answer", number, work())
+            self._pipe.send(messages.Result(number, self._carry_out(number, command)))
         except TapsterError as error:
-            self._send("answer", number, error)
+            self._pipe.send(messages.Result(number, error))
         except Exception as error:
             # The parent must not be left waiting, whatever it was.
             log.exception("The engine failed.")
-            self._send("answer", number, EngineError(f"The engine failed: {error!r}"))
+            self._pipe.send(messages.Result(number, EngineError(f"The engine failed: {error!r}")))
 
-    def load(self, spec: EngineSpec, log_level: int) -> ModelInfo:
+    def _carry_out(self, number: int, command: messages.Command[Any]) -> object:
+        match command:
+            case messages.Load(spec, log_level):
+                return self._load(spec, log_level)
+            case messages.Start(request):
+                return self._start(number, request)
+            case messages.Tokenize(text, add_bos, parse_special):
+                return self._engine.tokenize(text, add_bos, parse_special)
+            case messages.Detokenize(tokens):
+                return self._engine.pieces(tokens)
+            case messages.ListChats():
+                return self._engine.cached_chats()
+            case messages.Forget(owner):
+                self._engine.forget(owner)
+            case messages.Close():
+                self._engine.close()
+        return None
+
+    def _load(self, spec: EngineSpec, log_level: int) -> ModelInfo:
         logging.getLogger("tapster").setLevel(log_level)
         # Imported late: loading libllama may fail, and the parent must learn why.
-        from tapster.native.engine import Engine
+        from tapster.native.engine.engine import Engine
 
-        self._engine = Engine(spec, partial(self._send, "progress", 0))
+        self._engine = Engine(spec, self._pipe.send_progress)
         return self._engine.info
 
-    def _start(self, number: int, request: Request) -> str:
-        has_written = False
-
-        def emit(event: Event | TapsterError) -> None:
-            nonlocal has_written
-            if isinstance(event, Done | TapsterError):
-                self._jobs.pop(number, None)
-            self._held.append((number, event))
-            if not (has_written and isinstance(event, Text)) or time.monotonic() >= self._due:
-                self._send("events", 0, self._held)
-                self._held, self._due = [], time.monotonic() + _FRAME_SECONDS
-            has_written |= isinstance(event, Text)
-
-        started = self._jobs[number]
+    def _start(self, number: int, request: EngineRequest) -> str:
+        stream = self._streams[number]
         try:
-            started.set_result(job := self._engine.submit(request, emit))
+            job = self._engine.submit(request, stream)
         except Exception:
-            del self._jobs[number]
+            del self._streams[number]
             raise
+        stream.attach(job)
         return b"".join(self._engine.pieces(job.prompt.tokens.tolist())).decode(errors="replace")
 
 
@@ -109,15 +154,16 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     # Whatever C code prints must not land among the pickles.
-    worker = _Worker(open(os.dup(1), "wb"))  # noqa: SIM115
+    pipe = _Pipe(open(os.dup(1), "wb"))  # noqa: SIM115
     os.dup2(2, 1)
     # On Windows, a library that is loading hangs while another thread reads standard input.
     calls = open(os.dup(0), "rb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    logging.getLogger("tapster").addHandler(worker)
+    logging.getLogger("tapster").addHandler(pipe)
+    worker = _Worker(pipe)
     try:
-        while head := calls.read(wire.LENGTH.size):
-            worker.take(wire.unpack(calls.read(*wire.LENGTH.unpack(head))))
+        while head := calls.read(messages.LENGTH.size):
+            worker.receive(pickle.loads(calls.read(*messages.LENGTH.unpack(head))))
     finally:
         # At once, even in the middle of a load or a step.
         os._exit(0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from llguidance import gbnf_to_lark as library
 
-from tapster.native import lark
+from tapster.native.sampling import lark
 
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.?))")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}

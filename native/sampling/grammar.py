@@ -8,11 +8,11 @@ from functools import lru_cache
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from tapster.native import lark
 from tapster.native.arrays import Logits
 from tapster.native.errors import EngineError, RequestError
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Constraint
+from tapster.native.sampling import lark
 from tapster.native.sampling.gbnf import gbnf_to_lark
 
 # The model may spell fixed text with any tokens, so a ban on one leaves it other ways out.

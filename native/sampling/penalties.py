@@ -21,9 +21,10 @@ class Penalties:
         self._strengths = np.ones(vocabulary_size, np.float32)
 
     def accept(self, token: int) -> None:
-        is_full = len(self._window) == self._settings.penalty_range
-        self._counts[self._window[0]] -= is_full
-        self._window = np.append(self._window[int(is_full) :], np.int32(token))
+        if len(self._window) == self._settings.penalty_range:
+            self._counts[self._window[0]] -= 1
+            self._window = self._window[1:]
+        self._window = np.append(self._window, np.int32(token))
         self._counts[token] += 1
 
     def apply_to_row(self, logits: Logits) -> None:

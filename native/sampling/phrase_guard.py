@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Callable, Sequence
 
 from tapster.native.events import Token
-from tapster.native.phrases import Phrases
+from tapster.native.sampling.phrases import Phrases
 
 # Rewinds allowed beyond one for each token written, which bounds the time that a reply takes.
 _SPARE_REWINDS = 16

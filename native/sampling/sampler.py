@@ -1,4 +1,4 @@
-"""One reply's sampler: bias and bans first, then the stages."""
+"""One reply's sampler: bias and bans first, then the chain of samplers."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -12,9 +12,9 @@ from tapster.native.errors import EngineError, NotANumber, RequestError
 from tapster.native.libllama.samplers import Candidates
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Sampling
+from tapster.native.sampling.chain import build_chain
 from tapster.native.sampling.cuts import Cut
 from tapster.native.sampling.penalties import Penalties
-from tapster.native.sampling.stages import build_stages
 
 if TYPE_CHECKING:
     from tapster.native.sampling.grammar import Grammar
@@ -31,9 +31,9 @@ class Sampler:
     ) -> None:
         self._grammar = grammar
         self.seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
-        self._build = partial(build_stages, settings, vocabulary, context=context)
+        self._build = partial(build_chain, settings, vocabulary, context=context)
         self._prompt, self._min_tokens, self._restarts = prompt, settings.min_tokens, 0
-        self._stages = self._build(prompt, seed=self.seed)
+        self._chain = self._build(prompt, seed=self.seed)
         self._candidates = Candidates(vocabulary.size)
         # Fresh arrays of this size cost more in page faults than the arithmetic does.
         self._biased, self._punished = np.empty((2, vocabulary.size), np.float32)
@@ -50,7 +50,7 @@ class Sampler:
         """Forgets every pick but these. llama.cpp's samplers cannot undo one."""
         self._restarts += 1
         history = np.concatenate([self._prompt, np.array(reply, np.int32)])
-        self._stages = self._build(history, seed=(self.seed + self._restarts) % (2**32 - 1))
+        self._chain = self._build(history, seed=(self.seed + self._restarts) % (2**32 - 1))
         self._tokens_until_end = max(0, self._min_tokens - len(reply))
         if self._grammar:
             self._grammar.restart(reply)
@@ -67,8 +67,8 @@ class Sampler:
         while allows and not allows(token):
             row[token] = -np.inf
             token = self._draw(row)
-        for stage in self._stages:
-            stage.accept(token)
+        for step in self._chain:
+            step.accept(token)
         if self._grammar:
             self._grammar.accept(token)
         return token
@@ -81,20 +81,20 @@ class Sampler:
             )
         if not np.isfinite(best):
             raise NotANumber
-        stages = self._stages
-        if isinstance(stages[0], Penalties):
+        chain = self._chain
+        if isinstance(chain[0], Penalties):
             # Ids still equal indexes here, which saves a pass over the vocabulary.
             self._punished[:] = row
-            stages[0].apply_to_row(row := self._punished)
-            stages = stages[1:]
-        if isinstance(stages[0], Cut):
-            kept = stages[0].survivors(row)
+            chain[0].apply_to_row(row := self._punished)
+            chain = chain[1:]
+        if isinstance(chain[0], Cut):
+            kept = chain[0].survivors(row)
             self._candidates.fill(row[kept], kept.astype(np.int32))
-            stages = stages[1:]
+            chain = chain[1:]
         else:
             self._candidates.fill(row)
-        for stage in stages:
-            stage.apply(self._candidates)
+        for step in chain:
+            step.apply(self._candidates)
         return self._candidates.selected
 
 

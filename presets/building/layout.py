@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tapster.native.request import Message, Request
+from tapster.native.chat import Message, Tool
 from tapster.presets.building.macros import expand
 from tapster.presets.building.scene import Scene
-from tapster.presets.chat_template import ChatTemplate, continues, placeholder
+from tapster.presets.families.chat_template import ChatTemplate, continues, placeholder
 from tapster.presets.files.library import Preset
 from tapster.presets.files.schema import DEFAULT_STORY, Format
-from tapster.presets.tools.grammar import callable_tools
+from tapster.presets.settings.forms import Json
 
 _STORY_FIELDS = (
     *("system", "description", "personality", "scenario", "persona", "wibefore", "wiafter"),
@@ -19,23 +19,34 @@ _STORY_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Laid:
-    prompt: str
+class RenderedPrompt:
+    text: str
     # What the template was given; none if a format laid the prompt out.
     messages: tuple[Message, ...] = ()
 
 
-def in_template(messages: Sequence[Message], request: Request, template: ChatTemplate) -> Laid:
-    tools = request.tools if callable_tools(request) else ()
-    return Laid(template.render(messages, request.template_variables, tools), tuple(messages))
+@dataclass(frozen=True)
+class BoundTemplate:
+    """The model's template, with one request's variables and tools."""
+
+    template: ChatTemplate
+    variables: Json
+    tools: tuple[Tool, ...]
+
+    def render(self, messages: Sequence[Message]) -> RenderedPrompt:
+        text = self.template.render(messages, self.variables, self.tools)
+        return RenderedPrompt(text, tuple(messages))
 
 
 @dataclass(frozen=True)
 class Layout:
     scene: Scene
     preset: Preset
-    template: ChatTemplate
-    request: Request
+    bound: BoundTemplate
+
+    @property
+    def template(self) -> ChatTemplate:
+        return self.bound.template
 
     @property
     def continues(self) -> bool:
@@ -44,10 +55,12 @@ class Layout:
         is_last = bool(scene.history) and continues(scene.history[-1])
         return is_last and scene.impersonation is None and not self.preset.character.silent_message
 
-    def render(self, examples: Sequence[list[Message]], history: Sequence[Message]) -> Laid:
+    def render(
+        self, examples: Sequence[list[Message]], history: Sequence[Message]
+    ) -> RenderedPrompt:
         turns = self._turns(history)
         if self.preset.format:
-            return Laid(self._in_format(self.preset.format, examples, turns))
+            return RenderedPrompt(self._in_format(self.preset.format, examples, turns))
         return self._in_template(examples, turns)
 
     def _turns(self, history: Sequence[Message]) -> list[Message]:
@@ -58,7 +71,7 @@ class Layout:
                 Message(role="user", content=expand(character.silent_message, self.scene.names))
             )
         # A message that is being continued stays last.
-        end = len(turns) - self.continues
+        end = len(turns) - 1 if self.continues else len(turns)
         placed = [(index, 1, turn) for index, turn in enumerate(turns)]
         for depth, turn in scene.inserts:
             at = max(0, min(end, len(turns) - depth))
@@ -78,7 +91,9 @@ class Layout:
             story, {name: self.template.as_text(text) for name, text in fields.items()}
         ).strip()
 
-    def _in_template(self, examples: Sequence[list[Message]], turns: list[Message]) -> Laid:
+    def _in_template(
+        self, examples: Sequence[list[Message]], turns: list[Message]
+    ) -> RenderedPrompt:
         # Shown as text: as real turns, the model would take them for things that were said.
         shown = [
             "\n".join(["[Example chat]", *map(self.scene.labelled, example)])
@@ -87,11 +102,11 @@ class Layout:
         story = "\n\n".join(filter(None, [self._story(DEFAULT_STORY), *shown]))
         messages = [Message(role="system", content=story), *turns] if story or not turns else turns
         if self.scene.impersonation is None:
-            return in_template(messages, self.request, self.template)
+            return self.bound.render(messages)
         mark = placeholder()
         marked = [*messages, Message(role="user", content=mark)]
-        prompt = self.template.render(marked, self.request.template_variables)
-        return Laid(prompt.partition(mark)[0], tuple(messages))
+        prompt = self.template.render(marked, self.bound.variables)
+        return RenderedPrompt(prompt.partition(mark)[0], tuple(messages))
 
     def _in_format(
         self, form: Format, examples: Sequence[list[Message]], turns: list[Message]

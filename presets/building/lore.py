@@ -3,11 +3,12 @@
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import regex
 
+from tapster.native.backend import TokenCounter
 from tapster.native.warn_once import warn_once
 from tapster.presets.building.macros import expand
 from tapster.presets.files.lorebooks import Logic, LoreEntry
@@ -25,7 +26,7 @@ async def activate(
     chat: Sequence[str],
     names: Mapping[str, str],
     budget: int,
-    count_tokens: Callable[[str], Awaitable[int]],
+    counter: TokenCounter,
 ) -> list[LoreEntry]:
     """The entries that fire, their macros expanded, in the order in which they are placed."""
     scanner = _Scanner(chat, names)
@@ -40,7 +41,7 @@ async def activate(
                 continue
             content = expand(entry.content, names)
             if not entry.ignore_budget:
-                budget -= await count_tokens(content)
+                budget -= await counter.count_tokens(content, add_bos=False)
                 if is_full := budget < 0:
                     continue
             fired[number] = entry.model_copy(update={"content": content})

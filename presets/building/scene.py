@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tapster.native.request import Message, Role
+from tapster.native.chat import Message, Role
 
 NEXT_REPLY = re.compile(r"Write ([^\n]{1,100}?)['\u2019]s next reply")
 _BETWEEN = re.compile(

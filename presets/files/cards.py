@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tapster.presets.fields.forms import Json
 from tapster.presets.files.lenient import Lenient, Prose, folded, picked
 from tapster.presets.files.lorebooks import Count, LooseRole, LoreEntry, read_lorebook
+from tapster.presets.settings.forms import Json
 
 
 class DepthPrompt(Lenient):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic_core import PydanticUseDefault
 
-from tapster.presets.fields.forms import Json
+from tapster.presets.settings.forms import Json
 
 Prose = Annotated[str, AfterValidator(lambda text: text.replace("\r\n", "\n").strip())]
 

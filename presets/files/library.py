@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from tapster.native.warn_once import warn_once
-from tapster.presets.fields.forms import Json
 from tapster.presets.files.cards import Card, read_card
 from tapster.presets.files.errors import BadFile
+from tapster.presets.files.file_set import FileSet
 from tapster.presets.files.lorebooks import LoreEntry, read_lorebook
 from tapster.presets.files.names import referenced_stem
 from tapster.presets.files.schema import Character, Format, nearest, read_sampling
-from tapster.presets.files.shelf import Shelf
+from tapster.presets.settings.forms import Json
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 # Files in characters/ that are nobody: one lies under every request, one under simple-proxy's.
@@ -32,7 +32,7 @@ class Preset:
     card: Card | None
     lore: tuple[LoreEntry, ...]
     format: Format | None
-    # By the names in `Request`. These win over a request's values, and those fill its gaps.
+    # By the names in `RequestSettings`. These win over a request's values, and those fill its gaps.
     overrides: Json
     defaults: Json
 
@@ -43,23 +43,23 @@ class Library:
             return [SHIPPED / kind, folder / kind]
 
         self.folder = folder
-        self.characters = Shelf(folders("characters"), ".toml", Character.model_validate)
-        self.samplers = Shelf(folders("samplers"), ".toml", read_sampling)
-        self.formats = Shelf(folders("formats"), ".toml", Format.model_validate)
-        self.cards = Shelf(folders("cards"), ".json", read_card)
-        self.lorebooks = Shelf(folders("lorebooks"), ".json", read_lorebook)
+        self.characters = FileSet(folders("characters"), ".toml", Character.model_validate)
+        self.samplers = FileSet(folders("samplers"), ".toml", read_sampling)
+        self.formats = FileSet(folders("formats"), ".toml", Format.model_validate)
+        self.cards = FileSet(folders("cards"), ".json", read_card)
+        self.lorebooks = FileSet(folders("lorebooks"), ".json", read_lorebook)
         self._last_good: dict[tuple[str, ...], Preset] = {}
 
     @property
-    def shelves(self) -> dict[str, Shelf[Any]]:
+    def file_sets(self) -> dict[str, FileSet[Any]]:
         kinds = ("characters", "cards", "lorebooks", "samplers", "formats")
         return {kind: getattr(self, kind) for kind in kinds}
 
-    def cast(self) -> dict[str, Character]:
+    def selectable_characters(self) -> dict[str, Character]:
         """The characters that can be chosen, by their files' stems."""
         found = {}
         for stem, path in self.characters.paths().items():
-            # The shelf has logged what is wrong with it.
+            # The file set has logged what is wrong with it.
             with suppress(BadFile):
                 found[stem] = self.characters.read(path)
         return {stem: found[stem] for stem in found if stem not in (DEFAULT, SIMPLE_PROXY)}
@@ -116,12 +116,12 @@ class Library:
         )
 
 
-def _named(shelf: Shelf[Item], asker: Path, key: str, name: str) -> Item:
-    paths = shelf.paths()
+def _named(file_set: FileSet[Item], asker: Path, key: str, name: str) -> Item:
+    paths = file_set.paths()
     stem = referenced_stem(name)
     if stem not in paths:
         raise BadFile(asker, f"{key}: there is no {name!r}.{nearest(stem, paths)}")
-    return shelf.read(paths[stem])
+    return file_set.read(paths[stem])
 
 
 def _layered(layers: Sequence[Model]) -> Model:

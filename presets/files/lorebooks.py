@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from tapster.native.request import Role
-from tapster.presets.fields.forms import Json
+from tapster.native.chat import Role
 from tapster.presets.files.lenient import Lenient, Prose, folded, picked
+from tapster.presets.settings.forms import Json
 
 
 class Position(IntEnum):

@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from tapster.native.chat import Role
 from tapster.native.errors import RequestError
-from tapster.native.request import Request, Role
 from tapster.native.settings import Word, tidy_key
-from tapster.presets.fields import forms
-from tapster.presets.fields.aliases import NAMES, read_settings, with_settings
-from tapster.presets.fields.forms import Json
 from tapster.presets.files.names import referenced_stem
+from tapster.presets.settings import forms
+from tapster.presets.settings.aliases import NAMES, read_settings
+from tapster.presets.settings.forms import Json
+from tapster.presets.settings.values import RequestSettings
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -33,11 +34,11 @@ def _with_known_keys(table: Any, known: Iterable[str]) -> Json:
 
 
 def read_sampling(table: Any) -> Json:
-    """Takes every name that a request may use, and gives the values by their names in `Request`."""
+    """Takes every name that a request may use, and gives the names in `RequestSettings`."""
     body = {name: value for name, value in _with_known_keys(table, NAMES).items() if value != ""}
     try:
         values, sent_as = read_settings(body)
-        with_settings(Request(), values, sent_as)
+        RequestSettings().overlaid(values, sent_as)
     except RequestError as error:
         raise ValueError(str(error)) from error
     return values
@@ -61,13 +62,13 @@ Trimmed = Annotated[str, AfterValidator(str.strip)]
 SamplingTable = Annotated[Json, BeforeValidator(read_sampling)]
 
 
-class Rules(Table):
+class ReplyRules(Table):
     drop_unfinished_sentence: bool = False
     letter_by_letter: bool = False
     show_prefix: bool = True
 
 
-class Note(Table):
+class AuthorsNote(Table):
     text: str = ""
     depth: Annotated[int, Field(ge=0)] = 4
     role: Annotated[Role, Word] = "system"
@@ -92,8 +93,8 @@ class Character(Table):
     reply_attributes: str = ""
     reply_prefix: str = ""
     stop: Texts = ()
-    note: Note = Note()
-    rules: Rules = Rules()
+    note: AuthorsNote = AuthorsNote()
+    rules: ReplyRules = ReplyRules()
     sampling: SamplingTable = Field(default_factory=dict)
     defaults: SamplingTable = Field(default_factory=dict)
 

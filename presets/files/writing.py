@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from tapster.presets.fields.forms import Json
 from tapster.presets.files.names import file_stem
+from tapster.presets.settings.forms import Json
 
 
 def as_json(document: Json) -> bytes:

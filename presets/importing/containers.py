@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageOps, PngImagePlugin
 
-from tapster.presets.fields.forms import Json
 from tapster.presets.files.lenient import folded
+from tapster.presets.settings.forms import Json
 
 MOST_FILE_BYTES = 256 * 2**20
 MOST_INFLATED_BYTES = 32 * 2**20

@@ -6,14 +6,14 @@ from typing import Any
 
 from tapster.native.errors import RequestError
 from tapster.native.settings import tidy_key
-from tapster.presets.fields.aliases import ALIASES
-from tapster.presets.fields.forms import Json
 from tapster.presets.files.cards import Card, read_card, set_field
+from tapster.presets.files.file_set import explain
 from tapster.presets.files.library import DEFAULT, SIMPLE_PROXY, Library
 from tapster.presets.files.names import file_stem
 from tapster.presets.files.schema import Character
-from tapster.presets.files.shelf import explain
 from tapster.presets.files.writing import as_json, write_files
+from tapster.presets.settings.aliases import ALIASES
+from tapster.presets.settings.forms import Json
 
 CARD_TEXTS = (
     "description", "personality", "scenario", "first_mes", "mes_example", "system_prompt",
@@ -25,7 +25,7 @@ SETTINGS = ("temperature", "min_p", "max_tokens")
 
 
 @dataclass(frozen=True)
-class Sheet:
+class CharacterForm:
     """The parts of a character that the chat page's form shows."""
 
     name: str = ""
@@ -39,11 +39,11 @@ class Sheet:
     whole_sentences: bool = False
 
 
-def read_sheet(library: Library, stem: str) -> Sheet:
+def read_form(library: Library, stem: str) -> CharacterForm:
     character = library.characters.read(library.characters.paths()[stem])
     path = library.card_path(character)
     card = library.cards.read(path) if path else Card()
-    return Sheet(
+    return CharacterForm(
         name=character.name or card.name or stem.title(),
         card={name: getattr(card, name) for name in CARD_TEXTS},
         greetings=card.alternate_greetings,
@@ -53,35 +53,37 @@ def read_sheet(library: Library, stem: str) -> Sheet:
     )
 
 
-def save_sheet(library: Library, stem: str | None, sheet: Sheet, portrait: bytes | None) -> str:
+def save_form(
+    library: Library, stem: str | None, form: CharacterForm, portrait: bytes | None
+) -> str:
     """With no `stem` the character is new. Returns its stem."""
     # Imported late, to keep it out of the server's memory.
     import tomlkit
 
-    if not sheet.name:
+    if not form.name:
         raise RequestError("The character needs a name.")
     try:
         if stem is None:
-            stem = _free_stem(library, sheet.name)
-            before = Sheet()
+            stem = _free_stem(library, form.name)
+            before = CharacterForm()
             table = tomlkit.document()
             card_path = None
         else:
             path = library.characters.paths()[stem]
             if problem := library.characters.problem(path):
                 raise ValueError(f"{path} has a mistake that must be mended first: {problem}")
-            before, table = read_sheet(library, stem), tomlkit.parse(path.read_text("utf-8-sig"))
+            before, table = read_form(library, stem), tomlkit.parse(path.read_text("utf-8-sig"))
             card_path = library.card_path(library.characters.read(path))
         files = {}
         card_stem = file_stem(card_path.stem) if card_path else _free_card_stem(library, stem)
         # A preset that only sets samplers must not gain an empty card.
-        if card_path or portrait or sheet.greetings or any(sheet.card.values()):
-            document = json.loads(card_path.read_bytes()) if card_path else _new_card(sheet.name)
-            files[f"cards/{card_stem}.json"] = as_json(_edited_card(document, before, sheet))
+        if card_path or portrait or form.greetings or any(form.card.values()):
+            document = json.loads(card_path.read_bytes()) if card_path else _new_card(form.name)
+            files[f"cards/{card_stem}.json"] = as_json(_edited_card(document, before, form))
             files |= {f"cards/{card_stem}.png": portrait} if portrait else {}
             if not card_path:
                 _put(table, "card", card_stem)
-        _edit_preset(table, before, sheet)
+        _edit_preset(table, before, form)
         Character.model_validate(table.unwrap())
         write_files(
             library.folder, files | {f"characters/{stem}.toml": tomlkit.dumps(table).encode()}
@@ -110,10 +112,9 @@ def _new_card(name: str) -> Json:
     return {"spec": "chara_card_v2", "spec_version": "2.0", "data": data}
 
 
-def _edited_card(document: Json, before: Sheet, sheet: Sheet) -> Json:
+def _edited_card(document: Json, before: CharacterForm, form: CharacterForm) -> Json:
     old, new = (
-        {"name": s.name, "alternate_greetings": list(s.greetings), **s.card}
-        for s in (before, sheet)
+        {"name": s.name, "alternate_greetings": list(s.greetings), **s.card} for s in (before, form)
     )
     for name, value in new.items():
         if value != old[name]:
@@ -122,14 +123,14 @@ def _edited_card(document: Json, before: Sheet, sheet: Sheet) -> Json:
     return document
 
 
-def _edit_preset(table: Any, before: Sheet, sheet: Sheet) -> None:
-    old, new = ({"name": s.name, **s.preset} for s in (before, sheet))
+def _edit_preset(table: Any, before: CharacterForm, form: CharacterForm) -> None:
+    old, new = ({"name": s.name, **s.preset} for s in (before, form))
     for name, value in new.items():
         if value != old[name]:
             _put(table, name, (list(value) if isinstance(value, tuple) else value) or None)
-    if sheet.whole_sentences != before.whole_sentences:
-        _put(_section(table, "rules"), "drop_unfinished_sentence", sheet.whole_sentences)
-    for name, value in sheet.settings.items():
+    if form.whole_sentences != before.whole_sentences:
+        _put(_section(table, "rules"), "drop_unfinished_sentence", form.whole_sentences)
+    for name, value in form.settings.items():
         if value != before.settings[name]:
             # It stays in the table that held it, under whichever of its names.
             held = {

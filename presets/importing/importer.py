@@ -8,17 +8,17 @@ from typing import BinaryIO
 import tomlkit
 
 from tapster.native.errors import RequestError
-from tapster.presets.fields.forms import Json
 from tapster.presets.files.cards import card_kind, read_card
 from tapster.presets.files.errors import BadFile
+from tapster.presets.files.file_set import explain
 from tapster.presets.files.library import DEFAULT, SIMPLE_PROXY, Library
 from tapster.presets.files.lorebooks import LoreEntry, Position, is_lorebook, read_lorebook
 from tapster.presets.files.names import file_stem
 from tapster.presets.files.schema import Format, read_sampling
-from tapster.presets.files.shelf import explain
 from tapster.presets.files.writing import as_json, target_of, write_files
 from tapster.presets.importing import tavern
 from tapster.presets.importing.containers import MOST_FILE_BYTES, Unpacked, unpack
+from tapster.presets.settings.forms import Json
 
 _SAMPLER_KEYS = {"temp", "temperature", "top_k", "top_p", "rep_pen", "repetition_penalty", "min_p"}
 _UNKNOWN = "it is no card, lorebook, or sampler, instruct or context preset"

@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from tapster.presets.fields import forms
-from tapster.presets.fields.aliases import NAMES, optional
-from tapster.presets.fields.forms import Json
-from tapster.presets.fields.unsupported import EMPTY, REFUSED, WARNED
+from tapster.presets.settings import forms
+from tapster.presets.settings.aliases import NAMES, optional
+from tapster.presets.settings.forms import Json
+from tapster.presets.settings.unsupported import EMPTY, REFUSED, WARNED
 
 _SAMPLER_NAMES = {
     "temp": "temperature",

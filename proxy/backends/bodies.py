@@ -3,15 +3,16 @@
 import secrets
 from typing import Any
 
+from tapster.native.chat import Message, RemoteChat
 from tapster.native.errors import RequestError
-from tapster.native.request import Message, Request, Sampling
+from tapster.native.request import EngineRequest, Sampling
 from tapster.native.warn_once import warn_once
-from tapster.presets.chat_template import continues
-from tapster.presets.fields.aliases import ALIASES
-from tapster.presets.fields.forms import Json
-from tapster.presets.tools.history import described
-from tapster.proxy.backends.conversions import CONVERSIONS, Around
-from tapster.proxy.backends.kinds import KINDS, Kind
+from tapster.presets.families.chat_template import continues
+from tapster.presets.families.tools.history import described
+from tapster.presets.settings.aliases import ALIASES
+from tapster.presets.settings.forms import Json
+from tapster.proxy.backends.conversions import CONVERSIONS, RequestFacts
+from tapster.proxy.backends.kinds import KINDS, ServerKind
 
 _OWN = (
     "max_tokens",
@@ -20,11 +21,11 @@ _OWN = (
     "show_special",
     "logprobs",
     "cache_mode",
-    "template_variables",
 )
-_NEUTRAL = dict(Sampling()) | {name: getattr(Request(), name) for name in _OWN}
-# What switches each stage off.
-_STAGES: dict[str, tuple[str, ...]] = {
+_NEUTRAL = dict(Sampling()) | {name: getattr(EngineRequest(), name) for name in _OWN}
+_NEUTRAL["template_variables"] = {}
+# What switches each sampler off.
+_SWITCHES: dict[str, tuple[str, ...]] = {
     "penalties": ("repeat_penalty", "presence_penalty", "frequency_penalty"),
     "dry": ("dry_multiplier",),
     "xtc": ("xtc_probability",),
@@ -36,44 +37,43 @@ _STAGES: dict[str, tuple[str, ...]] = {
 }
 # These matter only while one of the others is on.
 _TUNES: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("penalty_range", "penalty_slope", "penalize_newline"), _STAGES["penalties"]),
+    **dict.fromkeys(("penalty_range", "penalty_slope", "penalize_newline"), _SWITCHES["penalties"]),
     **dict.fromkeys(
-        ("dry_base", "dry_allowed_length", "dry_range", "dry_breakers"), _STAGES["dry"]
+        ("dry_base", "dry_allowed_length", "dry_range", "dry_breakers"), _SWITCHES["dry"]
     ),
     **dict.fromkeys(("mirostat_tau", "mirostat_eta"), ("mirostat",)),
-    "xtc_threshold": _STAGES["xtc"],
+    "xtc_threshold": _SWITCHES["xtc"],
     "dynatemp_exponent": ("dynatemp_range",),
     "smoothing_curve": ("smoothing_factor",),
     "adaptive_decay": ("adaptive_target",),
 }
 
 
-def _in_force(request: Request) -> Json:
-    """A stage that is off gets its neutral values, which every server reads alike."""
+def _in_force(request: EngineRequest) -> Json:
+    """A sampler that is off gets its neutral values, which every server reads alike."""
     sampling = request.sampling
     values = vars(sampling) | {name: getattr(request, name) for name in _OWN}
-    off = {*_STAGES} - {*sampling.order}
+    off = {*_SWITCHES} - {*sampling.order}
     off |= {
-        stage
-        for stage, reach in (("penalties", sampling.penalty_range), ("dry", sampling.dry_range))
+        sampler
+        for sampler, reach in (("penalties", sampling.penalty_range), ("dry", sampling.dry_range))
         if reach == 0
     }
     if not sampling.temperature:
         off.discard("temperature")
-    values |= {name: _NEUTRAL[name] for stage in off for name in _STAGES[stage]}
+    values |= {name: _NEUTRAL[name] for sampler in off for name in _SWITCHES[sampler]}
     for name, masters in _TUNES.items():
         if all(values[master] == _NEUTRAL[master] for master in masters):
             values[name] = _NEUTRAL[name]
-    if not request.messages:
-        values["template_variables"] = {}
+    values["template_variables"] = request.chat.template_variables if request.chat else {}
     return values
 
 
-def _settings(request: Request, kind: Kind, context: int) -> Json:
+def _settings(request: EngineRequest, kind: ServerKind, context: int) -> Json:
     def report(what: str) -> None:
         warn_once(f"The backend, {kind.title}, cannot take {what}. It has no effect there.")
 
-    around, values = Around(request.sampling, context, report), _in_force(request)
+    facts, values = RequestFacts(request.sampling, context, report), _in_force(request)
     # A stop that is to be kept must get past the backend, to be found here.
     values |= {
         "stop": () if request.keep_stop else request.stop[: kind.most_stops],
@@ -82,7 +82,7 @@ def _settings(request: Request, kind: Kind, context: int) -> Json:
     body: Json = {}
     for name, value in values.items():
         if rule := kind.settings.get(name):
-            body |= _converted(rule, value, around)
+            body |= _converted(rule, value, facts)
         elif (
             name in _NEUTRAL
             and value != _NEUTRAL[name]
@@ -97,21 +97,27 @@ def _settings(request: Request, kind: Kind, context: int) -> Json:
                 "It is held to that."
             )
     if constraint := request.constraint:
-        rules = kind.constraints | (kind.chat_constraints if request.messages else {})
+        rules = kind.constraints | (kind.chat_constraints if request.chat else {})
         if not (rule := rules.get(constraint.kind)):
             raise RequestError(f"the backend, {kind.title}, cannot enforce this", constraint.field)
-        body |= _converted(rule, constraint.source, around)
+        body |= _converted(rule, constraint.source, facts)
     return body
 
 
-def _converted(rule: str, value: Any, around: Around) -> Json:
+def _converted(rule: str, value: Any, facts: RequestFacts) -> Json:
     name, _, conversion = rule.partition(":")
-    converted = CONVERSIONS[conversion](value, around)
+    converted = CONVERSIONS[conversion](value, facts)
     is_nothing = converted is None or (converted in ((), {}) and name != "dry_sequence_breakers")
     return {} if is_nothing else {name: converted}
 
 
-def text_body(request: Request, kind: Kind, model: str, context: int) -> Json:
+def write_body(request: EngineRequest, kind: ServerKind, model: str, context: int) -> Json:
+    if request.chat:
+        return _chat_body(request, request.chat, kind, model, context)
+    return _text_body(request, kind, model, context)
+
+
+def _text_body(request: EngineRequest, kind: ServerKind, model: str, context: int) -> Json:
     if request.score_prompt:
         raise RequestError("gives the prompt's logprobs only with a local model", "echo")
     is_text = all(isinstance(piece, str) for piece in request.prompt)
@@ -154,7 +160,9 @@ def text_body(request: Request, kind: Kind, model: str, context: int) -> Json:
     }
 
 
-def chat_body(request: Request, kind: Kind, model: str, context: int) -> Json:
+def _chat_body(
+    request: EngineRequest, chat: RemoteChat, kind: ServerKind, model: str, context: int
+) -> Json:
     if not kind.chat_path:
         raise RequestError(f"the backend, {kind.title}, takes no chat", "messages")
     names = (
@@ -162,7 +170,7 @@ def chat_body(request: Request, kind: Kind, model: str, context: int) -> Json:
         if kind.chat_like
         else kind
     )
-    messages = list(request.messages)
+    messages = list(chat.messages)
     if continues(messages[-1]) and not messages[-1].content and len(messages) > 1:
         messages.pop()
     body = _settings(request, names, context) | {
@@ -170,22 +178,23 @@ def chat_body(request: Request, kind: Kind, model: str, context: int) -> Json:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    if continues(request.messages[-1]) and request.messages[-1].content:
+    if continues(chat.messages[-1]) and chat.messages[-1].content:
         if kind.continuing is None:
             warn_once(f"The backend, {kind.title}, may not continue a last assistant message.")
         body |= kind.continuing or {}
     if request.logprobs is not None and names.settings.get("logprobs"):
         body |= {"logprobs": True, "top_logprobs": request.logprobs}
-    if request.tools:
-        named = {"type": "function", "function": {"name": request.named_tool}}
-        tools = [tool for tool in request.tools if request.named_tool in ("", tool.name)]
+    use = chat.tool_use
+    if use.tools:
+        named = {"type": "function", "function": {"name": use.named_tool}}
+        tools = [tool for tool in use.tools if use.named_tool in ("", tool.name)]
         # llama-server cannot be told a name, so the other tools are left out as well.
-        takes_names = request.named_tool and kind.name != "llama-server"
+        takes_names = use.named_tool and kind.name != "llama-server"
         body |= {
             "tools": list(map(described, tools)),
-            "tool_choice": named if takes_names else request.tool_choice,
+            "tool_choice": named if takes_names else use.tool_choice,
         }
-        body |= {} if request.parallel_calls else {"parallel_tool_calls": False}
+        body |= {} if use.parallel_calls else {"parallel_tool_calls": False}
     body |= {"genkey": secrets.token_hex(8)} if kind.abort_path else {}
     return body | ({"model": model} if model else {})
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from tapster.native.events import CallPiece, Finish, Progress, Token
-from tapster.presets.fields.forms import Json
+from tapster.native.events import Finish, Progress, Token, ToolCallPiece
+from tapster.presets.settings.forms import Json
 
 
 @dataclass
@@ -14,7 +14,7 @@ class Chunk:
     text: str = ""
     reasoning: str = ""
     tokens: tuple[Token, ...] = ()
-    calls: list[CallPiece] = field(default_factory=list)
+    calls: list[ToolCallPiece] = field(default_factory=list)
     progress: Progress | None = None
     finish: Finish | None = None
     stop_string: str = ""
@@ -134,7 +134,7 @@ def openai(raw: Any) -> Chunk:
         reasoning=delta.reasoning_content or delta.reasoning or "",
         tokens=choice.logprobs.as_tokens() if choice.logprobs else (),
         calls=[
-            CallPiece(
+            ToolCallPiece(
                 call.index, call.function.arguments or "", call.id or "", call.function.name or ""
             )
             for call in delta.tool_calls or ()

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tapster.native.request import Piece, Sampling, Stage
-from tapster.presets.tools.formats import escaped
+from tapster.native.request import Piece, SamplerName, Sampling
+from tapster.presets.families.tools.formats import escaped
 
 _KOBOLD_IDS = {
     "top_k": 0,
@@ -27,7 +27,7 @@ _WEBUI_NAMES: dict[str, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Around:
+class RequestFacts:
     """What a conversion may need besides its value."""
 
     sampling: Sampling
@@ -36,21 +36,21 @@ class Around:
     report: Callable[[str], object]
 
 
-def _llamacpp_order(order: Sequence[Stage], around: Around) -> list[str]:
+def _llamacpp_order(order: Sequence[SamplerName], facts: RequestFacts) -> list[str]:
     names = ["typ_p" if s == "typical" else s for s in order if s not in ("top_a", "tail_free")]
-    return names + ["adaptive_p"] * (around.sampling.adaptive_target is not None)
+    return names if facts.sampling.adaptive_target is None else [*names, "adaptive_p"]
 
 
-def _kobold_order(order: Sequence[Stage], _: Around) -> list[int]:
+def _kobold_order(order: Sequence[SamplerName], _: RequestFacts) -> list[int]:
     # It wants all seven. Those that were left out have been given their neutral values.
     return list(dict.fromkeys(_KOBOLD_IDS[s] for s in (*order, *_KOBOLD_IDS) if s in _KOBOLD_IDS))
 
 
 def _bias_by_id(
-    biases: Sequence[tuple[Piece, float | None]], around: Around
+    biases: Sequence[tuple[Piece, float | None]], facts: RequestFacts
 ) -> dict[str, float] | None:
     if any(isinstance(piece, str) for piece, _ in biases):
-        around.report("a logit_bias on text")
+        facts.report("a logit_bias on text")
     by_id = {
         str(p): -100 if b is None else max(-100, min(100, b))
         for p, b in biases
@@ -59,7 +59,7 @@ def _bias_by_id(
     return by_id or None
 
 
-def _choice_as_gbnf(source: str, _: Around) -> str:
+def _choice_as_gbnf(source: str, _: RequestFacts) -> str:
     def literal(text: str) -> str:
         return "".join(
             c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text
@@ -68,21 +68,21 @@ def _choice_as_gbnf(source: str, _: Around) -> str:
     return "root ::= " + " | ".join(f'"{literal(choice)}"' for choice in json.loads(source))
 
 
-def _response_format(source: str, _: Around) -> dict[str, Any]:
+def _response_format(source: str, _: RequestFacts) -> dict[str, Any]:
     if (schema := json.loads(source)) == {"type": "object"}:
         return {"type": "json_object"}
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
-CONVERSIONS: dict[str, Callable[[Any, Around], Any]] = {
+CONVERSIONS: dict[str, Callable[[Any, RequestFacts], Any]] = {
     "": lambda value, _: value,
     "opposite": lambda value, _: not value,
     "minus_one_for_off": lambda value, _: value or -1,
     "minus_one_for_all": lambda value, _: -1 if value is None else value,
-    "context_for_all": lambda value, around: around.context if value is None else value or None,
+    "context_for_all": lambda value, facts: facts.context if value is None else value or None,
     "at_least_one": lambda value, _: None if value is None else max(1, value),
     "above_zero": lambda value, _: value or 1,
-    "one_if_greedy": lambda value, around: value if around.sampling.temperature else 1,
+    "one_if_greedy": lambda value, facts: value if facts.sampling.temperature else 1,
     "zero_for_flat": lambda value, _: 0 if value == 1 else value,
     # There 0 means a random seed.
     "never_zero": lambda value, _: 999_999 if value == 0 else value,

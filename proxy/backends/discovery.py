@@ -7,8 +7,8 @@ from typing import Any
 
 from tapster.native.backend import ModelInfo
 from tapster.native.errors import BackendError, RequestError
-from tapster.proxy.backends.kinds import KINDS, Kind
-from tapster.proxy.backends.link import Link, WrongKey
+from tapster.proxy.backends.connection import Connection, WrongKey
+from tapster.proxy.backends.kinds import KINDS, ServerKind
 from tapster.proxy.config import ModelEntry
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ _CONTROL = re.compile(r"<[|\uff5c][^\s|\uff5c]{1,40}[|\uff5c]>|<\w+_of_turn>|\[/
 
 
 @dataclass(frozen=True)
-class Found:
-    kind: Kind
+class ServerInfo:
+    kind: ServerKind
     info: ModelInfo
     # Its own name for the model, or nothing where it needs none.
     model: str
@@ -46,32 +46,34 @@ def _dig(value: Any, *keys: str) -> Any:
     return value
 
 
-async def _probe(link: Link, path: str, *, must_be_let_in: bool = False) -> Any:
+async def _probe(connection: Connection, path: str, *, must_be_let_in: bool = False) -> Any:
     try:
-        return await link.ask("GET", path)
+        return await connection.ask("GET", path)
     except (BackendError, RequestError) as error:
         if must_be_let_in and isinstance(error, WrongKey):
             raise
         return None
 
 
-async def discover(link: Link, entry: ModelEntry) -> Found:
-    listed = _dig(await _probe(link, "/v1/models", must_be_let_in=True), "data")
+async def discover(connection: Connection, entry: ModelEntry) -> ServerInfo:
+    listed = _dig(await _probe(connection, "/v1/models", must_be_let_in=True), "data")
     cards = [card for card in listed if _dig(card, "id")] if isinstance(listed, list) else []
     card: dict[str, Any] = next((c for c in cards if c["id"] == entry.model), next(iter(cards), {}))
-    kind = KINDS[entry.backend_kind or await _kind(link, card, lists_models=listed is not None)]
+    kind = KINDS[
+        entry.backend_kind or await _kind(connection, card, lists_models=listed is not None)
+    ]
     model = entry.model or str(card.get("id", ""))
     shown = model
     context: Any = card.get("context_length") or card.get("max_model_len")
     props: Any = {}
     if kind.name in ("llama-server", "tabbyapi"):
-        props = await _probe(link, "/props", must_be_let_in=True)
+        props = await _probe(connection, "/props", must_be_let_in=True)
         context = _dig(props, "default_generation_settings", "n_ctx")
     elif kind.protocol in ("koboldcpp", "koboldai"):
-        context = _dig(await link.ask("GET", "/api/v1/config/max_context_length"), "value")
-        shown = _dig(await link.ask("GET", "/api/v1/model"), "result")
+        context = _dig(await connection.ask("GET", "/api/v1/config/max_context_length"), "value")
+        shown = _dig(await connection.ask("GET", "/api/v1/model"), "result")
     elif kind.protocol == "horde":
-        link.speak_to_horde()
+        connection.speak_to_horde()
     if kind.name in ("tabbyapi", "text-generation-webui"):
         # They list every model on their disk, and naming one may load it.
         path, key = (
@@ -79,12 +81,12 @@ async def discover(link: Link, entry: ModelEntry) -> Found:
             if kind.name == "tabbyapi"
             else ("/v1/internal/model/info", "model_name")
         )
-        model, shown = entry.model or "", entry.model or _dig(await _probe(link, path), key)
+        model, shown = entry.model or "", entry.model or _dig(await _probe(connection, path), key)
     if not (entry.ctx_size or (isinstance(context, int) and context > 0)):
         context = _ASSUMED_CONTEXT
         log.warning(
             "%s does not tell its context size, so %d is assumed. Set --ctx-size.",
-            link.url,
+            connection.url,
             context,
         )
 
@@ -93,7 +95,7 @@ async def discover(link: Link, entry: ModelEntry) -> Found:
         for key in ("chat_template", "bos_token", "eos_token")
     )
     added = bos and _dig(
-        await link.ask("POST", "/tokenize", {"content": "", "add_special": True}), "tokens"
+        await connection.ask("POST", "/tokenize", {"content": "", "add_special": True}), "tokens"
     )
     info = ModelInfo(
         name=entry.alias or str(shown or kind.title),
@@ -108,23 +110,23 @@ async def discover(link: Link, entry: ModelEntry) -> Found:
     )
     log.info(
         "The backend at %s is %s, running %s with a context of %d.",
-        link.url,
+        connection.url,
         kind.title,
         shown or "any model",
         info.context,
     )
-    return Found(kind, info, model, bos if added else "")
+    return ServerInfo(kind, info, model, bos if added else "")
 
 
-async def _kind(link: Link, card: dict[str, Any], *, lists_models: bool) -> str:
+async def _kind(connection: Connection, card: dict[str, Any], *, lists_models: bool) -> str:
     if name := _OWNERS.get(str(card.get("owned_by")).lower()):
         return name
     for name, path, field in _TELLTALES:
-        if _dig(await _probe(link, path), field):
+        if _dig(await _probe(connection, path), field):
             return name
     if lists_models:
         return "openai"
     raise BackendError(
-        f"{link.url} answers, but like no server that Tapster knows. "
+        f"{connection.url} answers, but like no server that Tapster knows. "
         "Check the address, or set backend_kind."
     )

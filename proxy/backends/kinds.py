@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tapster.native.request import Frozen
+from tapster.native.frozen import Frozen
 
 
-class Kind(Frozen):
+class ServerKind(Frozen):
     name: str
     title: str
     protocol: Literal["openai", "llamacpp", "koboldcpp", "koboldai", "ollama", "horde"]
@@ -33,13 +33,13 @@ class Kind(Frozen):
     parallel: int = 16
 
 
-def _read() -> dict[str, Kind]:
+def _read() -> dict[str, ServerKind]:
     tables: dict[str, dict[str, Any]] = {}
     for name, own in tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8")).items():
         base = tables.get(own.pop("like", ""), {})
         merged = {key: base.get(key, {}) | own.get(key, {}) for key in ("settings", "constraints")}
         tables[name] = base | own | merged
-    return {name: Kind(name=name, **table) for name, table in tables.items()}
+    return {name: ServerKind(name=name, **table) for name, table in tables.items()}
 
 
 KINDS = _read()

@@ -11,11 +11,11 @@ import httpx
 from httpx_sse import EventSource
 
 from tapster.native.errors import BackendError, TapsterError, Unavailable
-from tapster.presets.fields.forms import Json
+from tapster.presets.settings.forms import Json
 from tapster.proxy.backends import chunks
 from tapster.proxy.backends.chunks import Chunk
-from tapster.proxy.backends.kinds import Kind
-from tapster.proxy.backends.link import Link, reason_in
+from tapster.proxy.backends.connection import Connection, reason_in
+from tapster.proxy.backends.kinds import ServerKind
 
 # The Horde caches a job's status for about this long.
 _POLL_SECONDS = 1.0
@@ -27,7 +27,7 @@ _READERS: dict[str, Callable[[Any], Chunk]] = {
 }
 
 
-async def follow(link: Link, kind: Kind, body: Json) -> AsyncGenerator[Chunk]:
+async def follow(connection: Connection, kind: ServerKind, body: Json) -> AsyncGenerator[Chunk]:
     """An empty chunk comes first, once the server has taken the request. Closing stops it."""
     is_chat = "messages" in body
     protocol, path = ("openai", kind.chat_path) if is_chat else (kind.protocol, kind.text_path)
@@ -37,17 +37,17 @@ async def follow(link: Link, kind: Kind, body: Json) -> AsyncGenerator[Chunk]:
     try:
         if protocol == "koboldai":
             yield chunks.whole(
-                _table(await link.ask("POST", path, body, briefly=False)).get("results")
+                _table(await connection.ask("POST", path, body, briefly=False)).get("results")
             )
         elif protocol == "horde":
-            job = _table(await link.ask("POST", path, body)).get("id")
+            job = _table(await connection.ask("POST", path, body)).get("id")
             stopper = ("DELETE", f"/api/v2/generate/text/status/{quote(str(job), safe='')}", {})
             yield Chunk()
-            result = await _horde_result(link, stopper[1])
+            result = await _horde_result(connection, stopper[1])
             has_ended = True
             yield result
         else:
-            async with link.open("POST", path, body) as response:
+            async with connection.open("POST", path, body) as response:
                 yield Chunk()
                 async for data in _lines(response) if protocol == "ollama" else _events(response):
                     chunk = _READERS[protocol](_table(json.loads(data)))
@@ -55,17 +55,17 @@ async def follow(link: Link, kind: Kind, body: Json) -> AsyncGenerator[Chunk]:
                     yield chunk
             if not has_ended:
                 raise BackendError(
-                    f"The backend at {link.url} closed the stream before the reply had ended."
+                    f"The backend at {connection.url} closed the stream before the reply had ended."
                 )
     except (ValueError, RecursionError) as error:
         cause = str(error).partition("\n")[0][:200]
         raise BackendError(
-            f"The backend at {link.url} sent an event that is of no use: {cause}"
+            f"The backend at {connection.url} sent an event that is of no use: {cause}"
         ) from error
     finally:
         if stopper and not has_ended:
             with suppress(TapsterError):
-                await link.ask(*stopper)
+                await connection.ask(*stopper)
 
 
 def _table(event: Any) -> Json:
@@ -91,10 +91,10 @@ async def _lines(response: httpx.Response) -> AsyncIterator[str]:
             yield line
 
 
-async def _horde_result(link: Link, path: str) -> Chunk:
+async def _horde_result(connection: Connection, path: str) -> Chunk:
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        status = _table(await link.ask("GET", path))
+        status = _table(await connection.ask("GET", path))
         if status.get("faulted"):
             raise BackendError("The Horde's workers failed on this request.")
         if status.get("done"):

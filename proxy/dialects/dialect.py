@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tapster.presets.fields.forms import Json
-from tapster.proxy.problems import Problem
+from tapster.presets.settings.forms import Json
+from tapster.proxy.http.errors import Problem
 
 # llama-server and llama-cpp-python both use these, on their OpenAI routes too.
 LLAMA_DEFAULTS: Json = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
@@ -14,7 +14,7 @@ LLAMA_DEFAULTS: Json = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p":
 class Dialect:
     # Where a body gives a setting under several names, these win, the earlier first.
     own_names: tuple[str, ...]
-    # By the names in `Request` and `Sampling`.
+    # By the names in `RequestSettings` and `Sampling`.
     defaults: Json
     error_body: Callable[[Problem], Json]
     zero_range_is_off: bool = False

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tapster.native.events import Done, Token, Usage
-from tapster.presets.fields.forms import Json
+from tapster.presets.settings.forms import Json
 
 
 def total(dones: list[Done]) -> Done:

@@ -9,18 +9,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tapster.native.events import Done, Event, Text, Usage
-from tapster.presets.fields import forms, orders
-from tapster.presets.fields.aliases import optional, required
-from tapster.presets.fields.forms import Json
-from tapster.presets.serving.reply import joined
-from tapster.proxy.body import read_body
-from tapster.proxy.delivery import Delivery
+from tapster.presets.replies.reader import joined
+from tapster.presets.settings import forms, orders
+from tapster.presets.settings.aliases import optional, required
+from tapster.presets.settings.forms import Json
 from tapster.proxy.dialects import figures
-from tapster.proxy.dialects.calls import Calls
 from tapster.proxy.dialects.dialect import Dialect
-from tapster.proxy.dialects.encoding import Outcome
+from tapster.proxy.dialects.open_requests import OpenRequests
 from tapster.proxy.dialects.reading import read_request
-from tapster.proxy.problems import Problem
+from tapster.proxy.http.body import read_body
+from tapster.proxy.http.delivery import Delivery
+from tapster.proxy.http.errors import Problem
+from tapster.proxy.serving.encoding import Outcome
+from tapster.proxy.serving.service import Service
 
 DEFAULT_MAX_LENGTH = 512
 # Frontends switch features on by these. simple-proxy-for-tavern also needs the exact name.
@@ -110,8 +111,8 @@ def _fact(path: str, answer: Json) -> Route:
 class KoboldApi:
     dialect = DIALECT
 
-    def __init__(self, calls: Calls, *, protected: bool) -> None:
-        self._calls, self._service = calls, calls.service
+    def __init__(self, service: Service, requests: OpenRequests, *, protected: bool) -> None:
+        self._service, self._requests = service, requests
         server = {"result": _SERVER_NAME, "version": _SERVER_VERSION, "protected": protected}
         server |= dict.fromkeys(("txt2img", "vision", "transcribe"), False)
         self.routes = [
@@ -132,12 +133,10 @@ class KoboldApi:
         ]
 
     async def _model(self, _: HttpRequest) -> Response:
-        return JSONResponse({"result": (await self._service.models.described()).backend.info.name})
+        return JSONResponse({"result": (await self._service.latest_model()).info.name})
 
     async def _context(self, _: HttpRequest) -> Response:
-        return JSONResponse(
-            {"value": (await self._service.models.described()).backend.info.context}
-        )
+        return JSONResponse({"value": (await self._service.latest_model()).info.context})
 
     async def _perf(self, _: HttpRequest) -> Response:
         service = self._service
@@ -151,39 +150,36 @@ class KoboldApi:
             "total_gens": service.history.finished,
             "stop_reason": _STOP_REASONS[last.finish],
             "queue": service.queued,
-            "idle": int(not service.active),
+            "idle": 1 if service.is_idle else 0,
             "uptime": time.monotonic() - service.started,
         }
         return JSONResponse(perf)
 
     async def _generate(self, http: HttpRequest, *, stream: bool) -> Response:
         body = await read_body(http)
-        answer = await self._calls.start(
-            http, body, read_request(body, DIALECT, self._calls.owner(http))
+        completion = await self._requests.start(
+            http, body, read_request(body, DIALECT, self._requests.owner(http))
         )
-        encoder = _Encoder(answer.replies[0].request.logprobs is not None)
-        return Delivery(answer, DIALECT, encoder, stream=stream)
+        encoder = _Encoder(completion.has_logprobs)
+        return Delivery(completion, DIALECT, encoder, stream=stream)
 
     async def _check(self, http: HttpRequest) -> Response:
         body = {**http.query_params, **await read_body(http)}
-        return JSONResponse({"results": [{"text": self._calls.text_so_far(http, body)}]})
+        return JSONResponse({"results": [{"text": self._requests.text_so_far(http, body)}]})
 
     async def _abort(self, http: HttpRequest) -> Response:
         # KoboldCpp answers with strings.
-        aborted = str(self._calls.abort(http, await read_body(http))).lower()
+        aborted = str(self._requests.abort(http, await read_body(http))).lower()
         return JSONResponse({"success": aborted, "done": aborted})
 
     async def _count_tokens(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         text = required(body, "prompt", forms.text)
         add_bos = optional(body, "special", forms.switch, True)
-        async with self._service.models.borrowed(
-            optional(body, "model", forms.text, "")
-        ) as prompter:
-            backend = prompter.backend
-            if not backend.info.tokenizes:
+        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+            if not model.info.tokenizes:
                 return JSONResponse(
-                    {"value": await backend.count_tokens(text, add_bos=add_bos), "ids": []}
+                    {"value": await model.count_tokens(text, add_bos=add_bos), "ids": []}
                 )
-            tokens = await backend.tokenize(text, add_bos=add_bos)
+            tokens = await model.tokenize(text, add_bos=add_bos)
         return JSONResponse({"value": len(tokens), "ids": tokens})

@@ -1,6 +1,5 @@
 """llama.cpp server's own API."""
 
-import asyncio
 from dataclasses import dataclass
 
 from starlette.requests import Request as HttpRequest
@@ -8,19 +7,20 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tapster.native.events import Done, Event, Progress, Text
-from tapster.native.request import Request, Sampling
-from tapster.presets.fields import chats, forms
-from tapster.presets.fields.aliases import ALIASES, optional, required
-from tapster.presets.fields.forms import Json
-from tapster.presets.serving.reply import joined
-from tapster.proxy.body import read_body
-from tapster.proxy.delivery import Delivery
-from tapster.proxy.dialects import figures
-from tapster.proxy.dialects.calls import Calls
+from tapster.native.request import GenerationSettings, Sampling
+from tapster.presets.replies.reader import joined
+from tapster.presets.settings import forms
+from tapster.presets.settings.aliases import ALIASES, optional, required
+from tapster.presets.settings.forms import Json
+from tapster.proxy.dialects import chats, figures
 from tapster.proxy.dialects.dialect import LLAMA_DEFAULTS, Dialect
-from tapster.proxy.dialects.encoding import Outcome
+from tapster.proxy.dialects.open_requests import OpenRequests
 from tapster.proxy.dialects.reading import read_request
-from tapster.proxy.problems import Problem
+from tapster.proxy.http.body import read_body
+from tapster.proxy.http.delivery import Delivery
+from tapster.proxy.http.errors import Problem
+from tapster.proxy.serving.encoding import Outcome
+from tapster.proxy.serving.service import Service
 
 _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit", "cancelled": "none"}
 
@@ -41,7 +41,7 @@ DIALECT = Dialect(
 )
 
 
-def _settings(request: Request) -> Json:
+def _settings(request: GenerationSettings) -> Json:
     """The settings in force, under llama.cpp's names, which each come first in the table."""
     values = request.sampling.model_dump(exclude={"logit_bias"})
     named = {next(iter(ALIASES[name])): value for name, value in values.items()}
@@ -51,7 +51,7 @@ def _settings(request: Request) -> Json:
 
 @dataclass(frozen=True)
 class _Encoder:
-    request: Request
+    request: GenerationSettings
     model: str
     prompt: object
     with_progress: bool
@@ -103,8 +103,8 @@ def _piece(raw: bytes) -> str | list[int]:
 class LlamaCppApi:
     dialect = DIALECT
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls, self._models = calls, calls.service.models
+    def __init__(self, service: Service, requests: OpenRequests) -> None:
+        self._service, self._requests = service, requests
         self.routes = [
             Route("/health", self._health),
             Route("/props", self._props),
@@ -115,20 +115,19 @@ class LlamaCppApi:
         ]
 
     async def _health(self, _: HttpRequest) -> Response:
-        self._models.require_started()
+        self._service.require_loaded()
         return JSONResponse({"status": "ok"})
 
     async def _props(self, _: HttpRequest) -> Response:
-        prompter = await self._models.described()
-        info = prompter.backend.info
-        defaults = _settings(Request(sampling=Sampling(**LLAMA_DEFAULTS)))
-        is_used = prompter.template.is_known or not info.takes_messages
+        model = await self._service.latest_model()
+        info = model.info
+        defaults = _settings(GenerationSettings(sampling=Sampling(**LLAMA_DEFAULTS)))
         return JSONResponse({
             "default_generation_settings": {"n_ctx": info.context, "params": defaults},
             "total_slots": info.parallel,
             "model_alias": info.name,
             "model_path": info.name,
-            "chat_template": prompter.template.source if is_used else "",
+            "chat_template": model.template_source,
             "bos_token": info.bos,
             "eos_token": info.eos,
             "modalities": {"vision": False, "audio": False},
@@ -136,41 +135,41 @@ class LlamaCppApi:
 
     async def _complete(self, http: HttpRequest) -> Response:
         body = await read_body(http)
-        batch = read_request(body, DIALECT, self._calls.owner(http))
+        batch = read_request(body, DIALECT, self._requests.owner(http))
         stream, progress, tokens = (
             optional(body, name, forms.switch, False)
             for name in ("stream", "return_progress", "return_tokens")
         )
-        answer = await self._calls.start(http, body, batch)
+        completion = await self._requests.start(http, body, batch)
         encoder = _Encoder(
-            answer.replies[0].request, answer.model, body["prompt"], progress, tokens
+            completion.replies[0].request, completion.model, body["prompt"], progress, tokens
         )
-        return Delivery(answer, DIALECT, encoder, stream=stream)
+        return Delivery(completion, DIALECT, encoder, stream=stream)
 
     async def _tokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
-        async with self._models.borrowed(optional(body, "model", forms.text, "")) as prompter:
-            tokens = await prompter.backend.tokenize(
+        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+            tokens = await model.tokenize(
                 optional(body, "content", forms.text, ""),
                 add_bos=optional(body, "add_special", forms.switch, False),
                 parse_special=optional(body, "parse_special", forms.switch, True),
             )
             if not optional(body, "with_pieces", forms.switch, False):
                 return JSONResponse({"tokens": tokens})
-            pairs = zip(tokens, await prompter.backend.pieces(tokens), strict=True)
+            pairs = zip(tokens, await model.pieces(tokens), strict=True)
         return JSONResponse({"tokens": [{"id": id_, "piece": _piece(raw)} for id_, raw in pairs]})
 
     async def _detokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         tokens: list[int] = optional(body, "tokens", forms.token_ids, [])
-        async with self._models.borrowed(optional(body, "model", forms.text, "")) as prompter:
-            return JSONResponse({"content": await prompter.backend.detokenize(tokens)})
+        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+            return JSONResponse({"content": await model.detokenize(tokens)})
 
     async def _apply_template(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         messages = required(body, "messages", chats.messages)
-        tools = chats.read_tools(body)["tools"]
+        tools = chats.read_tools(body).tools
         variables: Json = optional(body, "chat_template_kwargs", forms.table, {})
-        async with self._models.borrowed(optional(body, "model", forms.text, "")) as prompter:
-            prompt = await asyncio.to_thread(prompter.template.render, messages, variables, tools)
+        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+            prompt = await model.apply_template(messages, variables, tools)
         return JSONResponse({"prompt": prompt})

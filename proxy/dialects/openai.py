@@ -8,23 +8,24 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tapster.presets.fields import forms
-from tapster.presets.fields.aliases import optional, required
-from tapster.presets.fields.forms import Json
-from tapster.presets.selection import MODEL_PREFIX
-from tapster.presets.serving.slot import Slot
-from tapster.proxy.body import read_body
-from tapster.proxy.delivery import Delivery
+from tapster.presets.building.recognition import MODEL_PREFIX
+from tapster.presets.settings import forms
+from tapster.presets.settings.aliases import optional, required
+from tapster.presets.settings.forms import Json
 from tapster.proxy.dialects import openai_calls
-from tapster.proxy.dialects.calls import Calls
+from tapster.proxy.dialects.open_requests import OpenRequests
 from tapster.proxy.dialects.openai_shapes import DIALECT
+from tapster.proxy.http.body import read_body
+from tapster.proxy.http.delivery import Delivery
+from tapster.proxy.serving.model_state import ModelState
+from tapster.proxy.serving.service import Service
 
 
 class OpenAiApi:
     dialect = DIALECT
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls, self._models = calls, calls.service.models
+    def __init__(self, service: Service, requests: OpenRequests) -> None:
+        self._service, self._requests = service, requests
         self._created = int(time.time())
         text, chat = (partial(self._complete, chat=chat) for chat in (False, True))
         self.routes = [
@@ -38,44 +39,42 @@ class OpenAiApi:
             Route("/extras/detokenize", self._detokenize, methods=["POST"]),
         ]
 
-    def _description(self, slot: Slot) -> Json:
-        self._models.require_started()
-        described = {"id": slot.name, "object": "model", "created": self._created}
-        context = {"context_length": slot.info.context} if slot.info else {}
+    def _description(self, state: ModelState) -> Json:
+        self._service.require_loaded()
+        described = {"id": state.name, "object": "model", "created": self._created}
+        context = {"context_length": state.context} if state.context else {}
         return described | {"owned_by": "tapster"} | context
 
     async def _list(self, _: HttpRequest) -> Response:
-        models = list(map(self._description, self._models.slots))
-        cast = await asyncio.to_thread(self._calls.service.library.cast)
-        characters = [models[0] | {"id": MODEL_PREFIX + stem} for stem in sorted(cast)]
+        models = list(map(self._description, self._service.model_states()))
+        stems = await asyncio.to_thread(self._service.library.selectable_characters)
+        characters = [models[0] | {"id": MODEL_PREFIX + stem} for stem in sorted(stems)]
         return JSONResponse({"object": "list", "data": [*models, *characters]})
 
     async def _model(self, http: HttpRequest) -> Response:
-        slot = self._models.find(http.path_params["name"]) or self._models.slots[0]
-        return JSONResponse(self._description(slot))
+        return JSONResponse(self._description(self._service.model_state(http.path_params["name"])))
 
     async def _complete(self, http: HttpRequest, *, chat: bool) -> Response:
         body = {"model": http.path_params.get("engine", ""), **await read_body(http)}
         stream = optional(body, "stream", forms.switch, False)
-        start, owner = partial(self._calls.start, http, body), self._calls.owner(http)
-        answer, encoder = await openai_calls.begin(
-            self._calls.service, body, owner, start, chat=chat
+        batch, encoder = await openai_calls.read_call(
+            body, self._requests.owner(http), self._service, chat=chat
         )
-        return Delivery(answer, DIALECT, encoder, stream=stream)
+        completion = await self._requests.start(http, body, batch)
+        encoder.attach(completion)
+        return Delivery(completion, DIALECT, encoder, stream=stream)
 
     async def _tokenize(self, http: HttpRequest, *, count: bool) -> Response:
         body = await read_body(http)
         text = required(body, "input", forms.text)
-        async with self._models.borrowed(optional(body, "model", forms.text, "")) as prompter:
+        async with self._service.model(optional(body, "model", forms.text, "")) as model:
             if count:
-                return JSONResponse(
-                    {"count": await prompter.backend.count_tokens(text, add_bos=True)}
-                )
-            return JSONResponse({"tokens": await prompter.backend.tokenize(text, add_bos=True)})
+                return JSONResponse({"count": await model.count_tokens(text, add_bos=True)})
+            return JSONResponse({"tokens": await model.tokenize(text, add_bos=True)})
 
     async def _detokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         tokens = required(body, "tokens", forms.token_ids)
-        async with self._models.borrowed(optional(body, "model", forms.text, "")) as prompter:
-            text, bos = await prompter.backend.detokenize(tokens), prompter.backend.info.bos
+        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+            text, bos = await model.detokenize(tokens), model.info.bos
         return JSONResponse({"text": text.removeprefix(bos)})

@@ -4,16 +4,17 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 
-from tapster.native.events import CallPiece, Done, Event, Part, Scores, Text, Token
-from tapster.presets.fields import chats, forms
-from tapster.presets.fields.aliases import optional
-from tapster.presets.fields.forms import Json
-from tapster.presets.serving.reply import joined
-from tapster.proxy.dialects import figures
+from tapster.native.events import Done, Event, Part, Scores, Text, Token, ToolCallPiece
+from tapster.presets.replies.reader import joined
+from tapster.presets.settings import forms
+from tapster.presets.settings.aliases import optional
+from tapster.presets.settings.forms import Json
+from tapster.proxy.dialects import chats, figures
 from tapster.proxy.dialects.dialect import LLAMA_DEFAULTS, Dialect
-from tapster.proxy.dialects.encoding import Outcome
-from tapster.proxy.dialects.reading import Batch
-from tapster.proxy.problems import Problem
+from tapster.proxy.http.errors import Problem
+from tapster.proxy.serving.batch import Batch
+from tapster.proxy.serving.completion import Completion
+from tapster.proxy.serving.encoding import Outcome
 
 
 def _error_body(problem: Problem) -> Json:
@@ -45,10 +46,12 @@ class OpenAiEncoder(ABC):
         self._calls_field = "function_call" if chats.uses_older_form(body) else "tool_calls"
         self._begun: set[int] = set()
         self._dones: dict[int, Done] = {}
-        self.model = ""
-        self.with_logprobs = False
-        # The prompts as text, if they are to be echoed.
-        self.echoes: list[str] = []
+        self._model = ""
+        self._with_logprobs = False
+
+    def attach(self, completion: Completion) -> None:
+        """The model and the settings in force are known only once the replies have started."""
+        self._model, self._with_logprobs = completion.model, completion.has_logprobs
 
     @abstractmethod
     def _content(self, index: int, parts: list[Part], *, streamed: bool) -> Json: ...
@@ -58,7 +61,7 @@ class OpenAiEncoder(ABC):
 
     def _choice(self, index: int, parts: list[Part], done: Done | None, *, streamed: bool) -> Json:
         tokens = joined(parts).tokens
-        wants_logprobs = self.with_logprobs and (tokens or not streamed)
+        wants_logprobs = self._with_logprobs and (tokens or not streamed)
         reason = (
             self._calls_field
             if done and done.finish == "calls"
@@ -74,7 +77,7 @@ class OpenAiEncoder(ABC):
         return choice
 
     def _answer(self, kind: str, choices: list[Json]) -> Json:
-        return {**self._head, "model": self.model, "object": kind, "choices": choices}
+        return {**self._head, "model": self._model, "object": kind, "choices": choices}
 
     def _usage(self, dones: list[Done]) -> Json:
         # A prompt counts once, however many replies it has.
@@ -91,7 +94,7 @@ class OpenAiEncoder(ABC):
     def chunks(self, index: int, event: Event) -> list[Json]:
         if isinstance(event, Scores):
             event = Text("", event.tokens)
-        if isinstance(event, Text | CallPiece):
+        if isinstance(event, Text | ToolCallPiece):
             return [
                 self._answer(self.chunk_object, [self._choice(index, [event], None, streamed=True)])
             ]
@@ -100,7 +103,7 @@ class OpenAiEncoder(ABC):
         self._dones[index] = event
         last = self._answer(self.chunk_object, [self._choice(index, [], event, streamed=True)])
         last |= figures.report(event)
-        if len(self._dones) < len(self._batch.requests) * self._batch.n:
+        if len(self._dones) < self._batch.size:
             return [last]
         counted = last | {"usage": self._usage([done for _, done in sorted(self._dones.items())])}
         return [last, counted | {"choices": []}] if self._usage_apart else [counted]
@@ -124,14 +127,16 @@ class TextEncoder(OpenAiEncoder):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: Json, batch: Batch) -> None:
+    def __init__(self, body: Json, batch: Batch, echoes: list[str]) -> None:
+        """`echoes` are the prompts as text, if they were asked for."""
         super().__init__(body, batch)
+        self._echoes = echoes
         self._offsets: dict[int, int] = {}
 
     def _content(self, index: int, parts: list[Part], *, streamed: bool) -> Json:
-        echoes = self.echoes and index not in self._begun
+        echoes = self._echoes and index not in self._begun
         return {
-            "text": (self.echoes[index // self._batch.n] if echoes else "") + joined(parts).text
+            "text": (self._echoes[index // self._batch.n] if echoes else "") + joined(parts).text
         }
 
     def _logprobs(self, index: int, tokens: tuple[Token, ...]) -> Json:
@@ -160,7 +165,9 @@ class ChatEncoder(OpenAiEncoder):
         said: Json = {} if index in self._begun else {"role": "assistant"}
         texts = [part for part in parts if isinstance(part, Text)]
         reasoning = "".join(part.text for part in texts if part.is_reasoning)
-        calls = _calls([part for part in parts if isinstance(part, CallPiece)], streamed=streamed)
+        calls = _calls(
+            [part for part in parts if isinstance(part, ToolCallPiece)], streamed=streamed
+        )
         if reasoning:
             said["reasoning_content"] = reasoning
         if calls:
@@ -175,7 +182,7 @@ class ChatEncoder(OpenAiEncoder):
         return {"content": figures.probabilities(tokens)}
 
 
-def _calls(pieces: list[CallPiece], *, streamed: bool) -> list[Json]:
+def _calls(pieces: list[ToolCallPiece], *, streamed: bool) -> list[Json]:
     calls: dict[int, Json] = {}
     for piece in pieces:
         call = calls.setdefault(piece.index, {"function": {"arguments": ""}})

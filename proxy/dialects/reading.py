@@ -1,73 +1,66 @@
 """Reads a body into requests."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 from tapster.native.errors import RequestError
-from tapster.native.request import Request
-from tapster.presets.fields import chats, forms, unsupported
-from tapster.presets.fields.aliases import optional, read_settings, required, with_settings
-from tapster.presets.fields.constraints import read_constraint
-from tapster.presets.fields.forms import Json
+from tapster.presets.request import Request
+from tapster.presets.settings import forms, unsupported
+from tapster.presets.settings.aliases import optional, read_settings, required
+from tapster.presets.settings.forms import Json
+from tapster.presets.settings.values import RequestSettings
+from tapster.proxy.dialects import chats, refusals
+from tapster.proxy.dialects.constraints import read_constraint
 from tapster.proxy.dialects.dialect import Dialect
+from tapster.proxy.serving.batch import Batch
 
 MOST_PROMPTS = 2048
 MOST_N = 128
 MOST_REPLIES = 8192
 _NO_ECHO = {"echo": unsupported.EMPTY}
+_NOTHING_SET = RequestSettings()
 
 
-@dataclass(frozen=True)
-class Batch:
-    requests: list[Request]
-    # Replies to each.
-    n: int = 1
-    echo: bool = False
-
-
-def _read_settings(body: Json, dialect: Dialect, owner: str, more: Json) -> Request:
-    unsupported.check_unsupported(body)
+def _read_common(body: Json, dialect: Dialect, owner: str) -> Request:
+    """All but the prompt, the messages and the tools."""
+    refusals.check_unsupported(body)
     values, sent_as = read_settings(
         body, dialect.own_names, zero_range_is_off=dialect.zero_range_is_off
     )
     if values.get("seed") == 0 and dialect.zero_seed_is_random:
         values["seed"] = None
-    base = Request(
+    return Request(
         model=optional(body, "model", forms.text, ""),
+        constraint=read_constraint(body),
+        settings=_NOTHING_SET.overlaid(dialect.defaults | values, sent_as),
         given=frozenset(values),
         owner=owner,
-        constraint=read_constraint(body),
     )
-    return with_settings(base, dialect.defaults | values | more, sent_as)
 
 
 def read_request(body: Json, dialect: Dialect, owner: str) -> Batch:
     """For the routes that take one prompt and give one reply."""
-    unsupported.refuse(
-        body, unsupported.SEVERAL_REPLIES | _NO_ECHO, "works only on /v1/completions"
-    )
-    unsupported.refuse(body, unsupported.TOOLS, "works only on /v1/chat/completions")
-    return Batch(
-        [_read_settings(body, dialect, owner, {"prompt": required(body, "prompt", forms.prompt)})]
-    )
+    refusals.refuse(body, refusals.SEVERAL_REPLIES | _NO_ECHO, "works only on /v1/completions")
+    refusals.refuse(body, refusals.TOOLS, "works only on /v1/chat/completions")
+    prompt = tuple(required(body, "prompt", forms.prompt))
+    return Batch([replace(_read_common(body, dialect, owner), prompt=prompt)])
 
 
 def read_chat(body: Json, dialect: Dialect, owner: str) -> Batch:
-    unsupported.refuse(body, _NO_ECHO, "works only on /v1/completions")
-    more = {"messages": required(body, "messages", chats.messages), **chats.read_tools(body)}
-    return Batch([_read_settings(body, dialect, owner, more)], _read_n(body))
+    refusals.refuse(body, _NO_ECHO, "works only on /v1/completions")
+    messages, tool_use = tuple(required(body, "messages", chats.messages)), chats.read_tools(body)
+    request = replace(_read_common(body, dialect, owner), messages=messages, tool_use=tool_use)
+    return Batch([request], _read_n(body))
 
 
 def read_prompts(body: Json, dialect: Dialect, owner: str) -> Batch:
-    unsupported.refuse(body, unsupported.TOOLS, "works only on /v1/chat/completions")
+    refusals.refuse(body, refusals.TOOLS, "works only on /v1/chat/completions")
     prompts, n = required(body, "prompt", forms.prompts), _read_n(body)
     if len(prompts) > MOST_PROMPTS:
         raise RequestError(f"is over the limit of {MOST_PROMPTS} prompts", "prompt")
     if len(prompts) * n > MOST_REPLIES:
         raise RequestError(f"makes more than the limit of {MOST_REPLIES} replies", "n")
-    base = _read_settings(body, dialect, owner, {})
-    echo = optional(body, "echo", forms.switch, False)
-    base = base.model_copy(update={"score_prompt": echo and base.logprobs is not None})
-    return Batch([with_settings(base, {"prompt": prompt}, {}) for prompt in prompts], n, echo)
+    common, echo = _read_common(body, dialect, owner), optional(body, "echo", forms.switch, False)
+    return Batch([replace(common, prompt=tuple(prompt), echo=echo) for prompt in prompts], n)
 
 
 def _read_n(body: Json) -> int:
@@ -75,5 +68,5 @@ def _read_n(body: Json) -> int:
     n = optional(body, name, forms.integer, 1)
     if not 1 <= n <= MOST_N:
         raise RequestError(f"must be from 1 to the limit of {MOST_N}", name)
-    unsupported.refuse(body, {"best_of": (1, n)}, "Tapster does not rank replies; use n")
+    refusals.refuse(body, {"best_of": (1, n)}, "Tapster does not rank replies; use n")
     return n

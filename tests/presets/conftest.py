@@ -7,11 +7,11 @@ import pytest
 
 from tapster.native.process.supervisor import LocalBackend
 from tapster.native.settings import EngineSpec, ModelSettings
-from tapster.presets.casting import cast
-from tapster.presets.chat_template import ChatTemplate
+from tapster.presets.building.builder import PromptBuilder
+from tapster.presets.building.selection import select_preset
+from tapster.presets.families.chat_template import ChatTemplate
+from tapster.presets.families.sandbox import Sandbox
 from tapster.presets.files.library import Library
-from tapster.presets.prompting import Prompter
-from tapster.presets.sandbox import Sandbox
 from tapster.proxy.dialects.openai_shapes import DIALECT
 from tapster.proxy.dialects.reading import read_chat, read_prompts
 
@@ -48,7 +48,7 @@ class Home:
         self._run = run
         self.folder = folder
         self.library = Library(folder)
-        self._prompter = Prompter(template, engine)
+        self._builder = PromptBuilder(template, engine)
         self._clock = 0
 
     def write(self, place, content):
@@ -66,7 +66,7 @@ class Home:
             keys = ("role", "content", "name")
             body["messages"] = [dict(zip(keys, turn, strict=False)) for turn in turns]
         (request,) = (read_chat if "messages" in body else read_prompts)(body, DIALECT, "").requests
-        return self._run(self._prompter.prepare(request, cast(request, self.library)))
+        return self._run(self._builder.prepare(request, select_preset(request, self.library)))
 
     def prompt(self, *turns, **body):
         return self.prepare(*turns, **body).request.prompt[0]

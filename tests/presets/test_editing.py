@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tapster.native.errors import RequestError
-from tapster.presets.importing.editing import Sheet, read_sheet, save_sheet
+from tapster.presets.importing.editing import CharacterForm, read_form, save_form
 
 PRESET = '# Mine.\nCard = "Maren"\n\n[defaults]\nMax_Length = 80 # short\nrep_pen = 1.1\n'
 
@@ -24,18 +24,18 @@ PRESET = '# Mine.\nCard = "Maren"\n\n[defaults]\nMax_Length = 80 # short\nrep_pe
 def test_an_edit_changes_only_what_was_edited(home, card):
     preset = home.write("characters/Maren.toml", PRESET)
     stored = home.write("cards/Maren.json", card)
-    sheet = read_sheet(home.library, "maren")
+    form = read_form(home.library, "maren")
     edited = replace(
-        sheet,
-        card=sheet.card | {"description": ""},
+        form,
+        card=form.card | {"description": ""},
         greetings=("Ho.",),
-        preset=sheet.preset | {"stop": (" x",)},
-        settings=sheet.settings | {"max_tokens": 9, "min_p": 0.2},
+        preset=form.preset | {"stop": (" x",)},
+        settings=form.settings | {"max_tokens": 9, "min_p": 0.2},
     )
 
-    save_sheet(home.library, "maren", edited, None)
+    save_form(home.library, "maren", edited, None)
 
-    assert read_sheet(home.library, "maren") == edited != sheet
+    assert read_form(home.library, "maren") == edited != form
     assert json.loads(stored.read_text())["mine"] == 1
     assert (
         preset.read_text().startswith("# Mine.")
@@ -44,9 +44,9 @@ def test_an_edit_changes_only_what_was_edited(home, card):
 
 
 def test_editing_a_shipped_character_writes_a_copy(home):
-    sheet = replace(read_sheet(home.library, "pell-hartwick"), name="Pell")
+    form = replace(read_form(home.library, "pell-hartwick"), name="Pell")
 
-    save_sheet(home.library, "pell-hartwick", sheet, None)
+    save_form(home.library, "pell-hartwick", form, None)
 
     assert (home.folder / "cards/pell-hartwick.json").exists()
     assert "Pell draws the ale" in home.prompt(("user", "Hi"), model="character/pell-hartwick")
@@ -55,6 +55,6 @@ def test_editing_a_shipped_character_writes_a_copy(home):
 @pytest.mark.parametrize("name", ["Pell Hartwick", "Default", ""])
 def test_a_new_character_takes_nobodys_file(home, name):
     with pytest.raises(RequestError, match="name"):
-        save_sheet(home.library, None, Sheet(name), None)
+        save_form(home.library, None, CharacterForm(name), None)
 
     assert not home.folder.exists()

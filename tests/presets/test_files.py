@@ -91,9 +91,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(home):
 
 def test_everything_shipped_loads(home):
     problems = [
-        shelf.problem(path)
-        for shelf in home.library.shelves.values()
-        for path in shelf.paths().values()
+        file_set.problem(path)
+        for file_set in home.library.file_sets.values()
+        for path in file_set.paths().values()
     ]
 
     assert problems == [None] * len(list(SHIPPED.glob("*/*")))

@@ -9,11 +9,11 @@ import zlib
 import pytest
 from PIL import Image
 
+from tapster.cli.main import main
 from tapster.presets.files.cards import read_card
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.lorebooks import read_lorebook
 from tapster.presets.importing.importer import import_file
-from tapster.proxy.cli import main
 
 FIELDS = {"name": "Zoë 猫", "description": "Steers.", "first_mes": "Grüß dich."}
 V2 = {"spec": "chara_card_v2", "data": {**FIELDS, "extensions": {"other": [1]}, "odd": "kept"}}

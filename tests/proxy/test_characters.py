@@ -1,6 +1,6 @@
 import pytest
 
-from tapster.proxy.cli import main
+from tapster.cli.main import main
 from tests.support.apis import APIS, ask
 from tests.support.server import tapster
 

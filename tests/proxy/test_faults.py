@@ -32,7 +32,7 @@ def start(tiny_model, tmp_path):
 def limited(limit, value, folder, *flags):
     script = (
         f"import resource, sys; resource.setrlimit(resource.{limit}, ({value}, {value}))\n"
-        "from tapster.proxy.cli import main; sys.exit(main())"
+        "from tapster.cli.main import main; sys.exit(main())"
     )
     return ServerProcess(
         [sys.executable, "-c", script, "--data-dir", folder, "-t", 1, *flags], folder

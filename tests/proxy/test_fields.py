@@ -3,8 +3,8 @@ import random
 import pytest
 
 from tapster.native.errors import RequestError
-from tapster.presets.fields.aliases import ALIASES
-from tapster.presets.fields.unsupported import REFUSED
+from tapster.presets.settings.aliases import ALIASES
+from tapster.presets.settings.unsupported import REFUSED
 from tapster.proxy.dialects import kobold, llamacpp, openai
 from tapster.proxy.dialects.reading import read_chat, read_prompts, read_request
 
@@ -13,7 +13,7 @@ KOBOLD, LLAMACPP, OPENAI = DIALECTS = (kobold.DIALECT, llamacpp.DIALECT, openai.
 
 def read(dialect, **body):
     (request,) = read_request({"prompt": "a", **body}, dialect, owner="").requests
-    return {**dict(request), **dict(request.sampling)}
+    return {**dict(request.settings), **dict(request.settings.sampling)}
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tapster.presets.serving.service import MOST_OPEN_REQUESTS
+from tapster.proxy.serving.service import MOST_OPEN_REQUESTS
 from tests.support.apis import ask
 from tests.support.server import tapster
 from tests.support.waiting import until

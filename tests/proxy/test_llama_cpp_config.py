@@ -9,7 +9,7 @@ from tapster.native.errors import StartupError
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.proxy.config import load_config
-from tapster.proxy.model_files.other_tokenizer import locate_tokenizer
+from tapster.proxy.models.files.other_tokenizer import locate_tokenizer
 from tests.support.apis import ask
 from tests.support.llama_source import llama_source
 from tests.support.models import one_layer_model, smol_repo
@@ -80,7 +80,7 @@ def test_a_tokenizer_config_without_a_template_is_not_passed_over(tmp_path):
 
 
 def sentencepiece_tokenizer(vocabulary):
-    """Laid out as zephyr's is. With no merges it spells a prompt letter by letter."""
+    """RenderedPrompt out as zephyr's is. With no merges it spells a prompt letter by letter."""
     pieces = {f"<0x{byte:02X}>": 3 + byte for byte in range(256)} | {
         "<unk>": 0,
         "<s>": 1,

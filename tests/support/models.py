@@ -4,8 +4,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from tapster.proxy.model_files.convert import convert_to_gguf
-from tapster.proxy.model_files.locate import locate_model
+from tapster.proxy.models.files.convert import convert_to_gguf
+from tapster.proxy.models.files.locate import locate_model
 from tests.support.llama_source import WORK_DIR
 
 MODELS_DIR = WORK_DIR / "models"

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from tapster.native.cache.entry import Entry
-from tapster.native.chores import HEAL_AFTER_SECONDS, Chores
+from tapster.native.engine.idle_work import HEAL_AFTER_SECONDS, IdleWork
+from tapster.native.engine.job import Job
+from tapster.native.engine.scheduler import Scheduler
 from tapster.native.events import Done, Text, Usage
-from tapster.native.job import Job
-from tapster.native.loader import load
-from tapster.native.request import Request, Sampling
+from tapster.native.loading.loader import load
+from tapster.native.request import EngineRequest, Sampling
 from tapster.native.settings import CacheSettings, EngineSpec, ModelSettings, TokenizerFile
 
 _ASIDE = "aside"
@@ -33,7 +34,7 @@ class Reply:
 
     def __init__(self, make_job: Callable[[Any], Job], forced: Sequence[int] | None) -> None:
         self.events: list[Any] = []
-        self.job = make_job(self.events.append)
+        self.job = make_job(self.events)
         self.tokens: list[int] = []
         self._rows: list[np.ndarray] = []
         sample = self.job.sampler.pick
@@ -74,21 +75,21 @@ class Rig(ExitStack):
         **settings: Any,
     ) -> None:
         super().__init__()
-        loaded = load(
-            EngineSpec(
-                model,
-                model.stem,
-                ModelSettings(**settings),
-                CacheSettings(**cache or {}),
-                folder,
-                tokenizer,
-            ),
-            self,
+        spec = EngineSpec(
+            model,
+            model.stem,
+            ModelSettings(**settings),
+            CacheSettings(**cache or {}),
+            folder,
+            tokenizer,
         )
-        self.scheduler, self.vocabulary = loaded.scheduler, loaded.vocabulary
-        self.cache = self.scheduler.cache
+        loaded = load(spec, self)
+        self.cache, self.vocabulary = loaded.cache, loaded.vocabulary
+        self.scheduler = Scheduler(
+            loaded.cache, spec.settings.parallel, spec.cache.mode, loaded.splice_ban
+        )
         self.context = self.cache.pool.context
-        self._chores = Chores(self.cache, lambda: False, heal=True)
+        self._idle_work = IdleWork(self.cache, lambda: False, heal=True)
 
     def submit(
         self,
@@ -100,14 +101,14 @@ class Rig(ExitStack):
         **fields: Any,
     ) -> Reply:
         """With `forced`, the reply is those tokens, whatever the model prefers."""
-        request = Request(
+        request = EngineRequest(
             prompt=(prompt,) if isinstance(prompt, str) else tuple(map(int, prompt)),
             max_tokens=len(forced) if forced else max_tokens,
             sampling=Sampling(**sampling or {}),
             **{"stop_at_eos": False, **fields},
         )
         capacity = self.cache.capacity
-        reply = Reply(lambda emit: Job(request, self.vocabulary, capacity, emit), forced)
+        reply = Reply(lambda events: Job(request, self.vocabulary, capacity, events), forced)
         self.scheduler.waiting.append(reply.job)
         return reply
 
@@ -138,7 +139,7 @@ class Rig(ExitStack):
         return reply
 
     def idle_step(self) -> bool:
-        return self._chores.do_one(HEAL_AFTER_SECONDS) == 0
+        return self._idle_work.step(HEAL_AFTER_SECONDS) == 0
 
     def heal(self) -> None:
         while self.idle_step():

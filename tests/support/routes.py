@@ -1,22 +1,17 @@
 """The app's route table, with its placeholders filled in."""
 
 import re
-from pathlib import Path
 
-from tapster.presets.files.library import Library
-from tapster.presets.serving.history import History
-from tapster.presets.serving.models import Models
-from tapster.presets.serving.service import Service
-from tapster.proxy.app import build_app
+from tapster.cli.app import build_app
 from tapster.proxy.config import load_config
-from tapster.proxy.offers import offers
+from tapster.proxy.serving.service import Service
 from tapster.webui.site import Site
 
 
 def route_table() -> list[tuple[str, str]]:
     """Pairs of a method, or "WS", and a path."""
     config = load_config(None, {})
-    service = Service(Library(Path()), Models(offers(config, None)), History(), None)
+    service = Service(config, None)
     return [
         (method, re.sub(r"\{.*?\}", "1", route.path))
         for route in build_app(service, Site(service), config).routes

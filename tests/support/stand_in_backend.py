@@ -99,7 +99,8 @@ class _Handler(BaseHTTPRequestHandler):
             )
         else:
             self._answer(
-                facts.get(self.path, {"detail": "Not Found"}), 200 if self.path in facts else 404
+                facts.get(self.path, {"detail": "Not ServerInfo"}),
+                200 if self.path in facts else 404,
             )
 
     def do_DELETE(self) -> None:

@@ -3,17 +3,20 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from tapster.native.request import Message, Request, Sampling
-from tapster.presets.casting import Direction
-from tapster.presets.files.schema import Note
+from tapster.native.chat import Message
+from tapster.native.request import Sampling
+from tapster.presets.files.schema import AuthorsNote
+from tapster.presets.request import ChatSetup, Request
+from tapster.presets.settings.values import RequestSettings
 from tapster.webui.chats.records import Chat, Line
 
 # reply: a new message. swipe and regenerate: another version of the last, added or in its place.
-Kind = Literal["reply", "swipe", "regenerate", "continue", "impersonate"]
+Action = Literal["reply", "swipe", "regenerate", "continue", "impersonate"]
 
 # Each holds only where the character's preset and the model's defaults say nothing.
-_SAMPLING = Sampling(temperature=0.8, min_p=0.05)
-_MAX_TOKENS = 512
+_DEFAULTS = RequestSettings(
+    sampling=Sampling(temperature=0.8, min_p=0.05), max_tokens=512, stop=("\n{{user}}:",)
+)
 # More than any prose has to a token, so that the context is always filled.
 _CHARACTERS_PER_TOKEN = 5
 # The oldest message that is read changes only this often, since the cut is counted from it.
@@ -21,6 +24,7 @@ _STRIDE = 32
 
 
 def recent_messages(newest_first: Iterable[Line], context: int) -> list[Message]:
+    """More than can fit, without reading a long chat whole. The prompt's builder does the cut."""
     messages: list[Message] = []
     room = _CHARACTERS_PER_TOKEN * context
     for line in newest_first:
@@ -35,25 +39,28 @@ def recent_messages(newest_first: Iterable[Line], context: int) -> list[Message]
 def build(
     chat: Chat,
     messages: list[Message],
-    kind: Kind,
+    action: Action,
     settings: dict[str, str],
     *,
-    is_draft: bool = False,
-) -> tuple[Request, Direction]:
+    is_warmup: bool = False,
+) -> Request:
     if not messages:
         messages = [Message(role="system", content="")]
-    elif messages[-1].role == "assistant" and kind not in ("continue", "impersonate"):
+    elif messages[-1].role == "assistant" and action not in ("continue", "impersonate"):
         # A last message of the character's would be continued.
         messages = [*messages, Message(role="assistant", content="")]
-    request = Request(
-        model=chat.model,
-        messages=tuple(messages),
-        sampling=_SAMPLING,
-        max_tokens=_MAX_TOKENS,
-        stop=("\n{{user}}:",),
-        owner=chat.cache_owner,
-        is_draft=is_draft,
+    setup = ChatSetup(
+        character=chat.character,
+        user=settings.get("user", ""),
+        persona=settings.get("persona", ""),
+        note=AuthorsNote(text=chat.note, depth=chat.note_depth) if chat.note else None,
+        impersonates=action == "impersonate",
     )
-    note = Note(text=chat.note, depth=chat.note_depth) if chat.note else None
-    user, persona = settings.get("user", ""), settings.get("persona", "")
-    return request, Direction(chat.character, user, persona, note, kind == "impersonate")
+    return Request(
+        messages=tuple(messages),
+        model=chat.model,
+        settings=_DEFAULTS,
+        setup=setup,
+        owner=chat.cache_owner,
+        is_warmup=is_warmup,
+    )

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from tapster.native.errors import RequestError
-from tapster.presets.fields.forms import Json
 from tapster.presets.files.lenient import Lenient, folded, picked
 from tapster.presets.files.lorebooks import Count
+from tapster.presets.settings.forms import Json
 from tapster.webui.chats.records import Chat, Line, Swipe
 
 MOST_NOTE_DEPTH = 10_000

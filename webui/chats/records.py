@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tapster.native.chat import Role
 from tapster.native.events import Done
-from tapster.native.request import Role
 
 
 class Figures(BaseModel):

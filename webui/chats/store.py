@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from tapster.native.errors import Refused
+from tapster.proxy.http.errors import HttpError
 from tapster.webui.chats.database import Database
 from tapster.webui.chats.records import Chat, Figures, Line, Swipe
 
@@ -68,7 +68,7 @@ class ChatStore:
         with self._transaction() as sql:
             if row := sql.execute("SELECT * FROM chats WHERE id = ?", (chat_id,)).fetchone():
                 return _chat(row)
-        raise Refused(404, "There is no such chat. It may have been deleted.")
+        raise HttpError(404, "There is no such chat. It may have been deleted.")
 
     def create(self, chat: Chat, lines: Iterable[Line]) -> Chat:
         chat = replace(chat, id=secrets.token_hex(8), updated=time.time())

@@ -10,11 +10,12 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from tapster.native.errors import Refused, RequestError, Unavailable
+from tapster.native.errors import RequestError, Unavailable
 from tapster.presets.files.errors import BadFile
 from tapster.presets.importing import editing
-from tapster.presets.importing.editing import Sheet
-from tapster.presets.serving.service import Service
+from tapster.presets.importing.editing import CharacterForm
+from tapster.proxy.http.errors import HttpError
+from tapster.proxy.serving.service import Service
 from tapster.webui import people
 from tapster.webui.chats.store import ChatStore
 from tapster.webui.posted import Posted, posted, uploaded
@@ -26,7 +27,7 @@ _LABELS = {"temperature": "Temperature", "min_p": "Min-p", "max_tokens": "Reply 
 
 class CharacterPages:
     def __init__(self, service: Service, store: ChatStore) -> None:
-        self._library, self._models, self._store = service.library, service.models, store
+        self._service, self._library, self._store = service, service.library, store
         self.routes = [
             Route("/", self._gallery),
             Route("/ui/import", self._import, methods=["POST"]),
@@ -95,7 +96,7 @@ class CharacterPages:
     async def _portrait(self, request: Request) -> Response:
         portrait = people.person(self._library, request.path_params["stem"]).portrait
         if portrait is None:
-            raise Refused(404, "This character has no portrait.")
+            raise HttpError(404, "This character has no portrait.")
         # Its address changes with the file.
         return FileResponse(
             portrait,
@@ -106,17 +107,19 @@ class CharacterPages:
     async def _form(self, request: Request) -> Response:
         stem = request.path_params.get("stem")
         person = people.person(self._library, stem) if stem else None
-        sheet = editing.read_sheet(self._library, stem) if stem else Sheet()
-        choices = {kind: sorted(shelf.paths()) for kind, shelf in self._library.shelves.items()}
-        choices["models"] = [slot.name for slot in self._models.slots]
+        fields = editing.read_form(self._library, stem) if stem else CharacterForm()
+        choices = {
+            kind: sorted(file_set.paths()) for kind, file_set in self._library.file_sets.items()
+        }
+        choices["models"] = [model.name for model in self._service.model_states()]
         stops = "\n".join(
             json.dumps(stop, ensure_ascii=False)[1:-1].replace('\\"', '"')
-            for stop in sheet.preset["stop"]
+            for stop in fields.preset["stop"]
         )
         return page(
             "character_form",
             person=person,
-            sheet=sheet,
+            fields=fields,
             choices=choices,
             stops=stops,
             labels=_LABELS,
@@ -129,7 +132,7 @@ class CharacterPages:
         async with uploaded(request) as form:
             portrait = await asyncio.to_thread(_portrait_in, form)
             stem = await asyncio.to_thread(
-                editing.save_sheet, self._library, stem, _sheet_in(form), portrait
+                editing.save_form, self._library, stem, _fields_in(form), portrait
             )
         return go_to(f"/ui/characters/{stem}")
 
@@ -150,11 +153,11 @@ def _unescaped(line: str) -> str:
     return re.sub(r"\\([ntr\\])", lambda found: letters[found[1]], line)
 
 
-def _sheet_in(form: Posted) -> Sheet:
+def _fields_in(form: Posted) -> CharacterForm:
     # A stop string's spaces matter.
     stops = tuple(_unescaped(line) for line in re.split(r"\r?\n", form.raw("stop")) if line.strip())
     lists = {"format": form.texts("format"), "lorebooks": form.texts("lorebooks"), "stop": stops}
-    return Sheet(
+    return CharacterForm(
         name=form.text("name"),
         card={name: form.text(name) for name in editing.CARD_TEXTS},
         greetings=form.texts("greetings"),

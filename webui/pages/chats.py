@@ -13,7 +13,7 @@ from starlette.routing import Route
 from tapster.native.errors import RequestError
 from tapster.presets.building.macros import expand
 from tapster.presets.files.names import file_stem
-from tapster.presets.serving.service import Service
+from tapster.proxy.serving.service import Service
 from tapster.webui import people
 from tapster.webui.chats import jsonl
 from tapster.webui.chats.records import Chat, Line, Swipe
@@ -66,7 +66,7 @@ class ChatPages:
         return page(
             "chat",
             view=view,
-            models=[slot.name for slot in self._service.models.slots],
+            models=[model.name for model in self._service.model_states()],
             **view.page_of_lines(),
         )
 

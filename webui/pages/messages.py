@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tapster.native.errors import Refused
-from tapster.webui.chats.asking import Kind
+from tapster.proxy.http.errors import HttpError
+from tapster.webui.chats.asking import Action
 from tapster.webui.chats.records import Line
 from tapster.webui.chats.room import Room, Rooms
 from tapster.webui.chats.store import ChatStore
@@ -19,7 +19,7 @@ from tapster.webui.rendering import done, page
 
 _CHAT = "/ui/chats/{chat}"
 _LINE = _CHAT + "/messages/{line:int}"
-_KINDS: tuple[Kind, ...] = ("regenerate", "continue", "impersonate")
+_ACTIONS: tuple[Action, ...] = ("regenerate", "continue", "impersonate")
 
 
 class MessagePages:
@@ -28,7 +28,7 @@ class MessagePages:
         writes: dict[str, Callable[[Request], Awaitable[Response]]] = {
             f"{_CHAT}/send": self._send,
             f"{_CHAT}/stop": self._stop,
-            **{f"{_CHAT}/{kind}": partial(self._begin, kind=kind) for kind in _KINDS},
+            **{f"{_CHAT}/{action}": partial(self._begin, action=action) for action in _ACTIONS},
             f"{_LINE}/edit": self._save,
             f"{_LINE}/delete": self._delete,
             f"{_LINE}/previous": partial(self._swipe, step=-1),
@@ -47,7 +47,7 @@ class MessagePages:
     def _line(self, request: Request) -> Line:
         if line := self._store.line(request.path_params["chat"], request.path_params["line"]):
             return line
-        raise Refused(404, "That message has been deleted.")
+        raise HttpError(404, "That message has been deleted.")
 
     async def _send(self, request: Request) -> Response:
         text = (await posted(request)).text("text")
@@ -58,8 +58,8 @@ class MessagePages:
         self._room(request).stop()
         return done()
 
-    async def _begin(self, request: Request, *, kind: Kind) -> Response:
-        self._room(request).begin(kind)
+    async def _begin(self, request: Request, *, action: Action) -> Response:
+        self._room(request).begin(action)
         return done()
 
     async def _show(self, request: Request, *, template: str) -> Response:

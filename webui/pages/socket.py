@@ -36,7 +36,7 @@ def socket_route(views: Views) -> WebSocketRoute:
 async def _serve(socket: WebSocket, views: Views) -> None:
     view, watcher = views.of(socket.path_params["chat"]), Watcher()
     view.room.watchers.add(watcher)
-    view.room.prefill("")
+    view.room.warm_cache("")
     tasks = [
         asyncio.create_task(work)
         for work in (_listen(socket, view.room), _tell(socket, view, watcher))
@@ -56,7 +56,7 @@ async def _listen(socket: WebSocket, room: Room) -> None:
         with suppress(ValueError, RecursionError, TapsterError):
             match json.loads(message.get("text") or ""):
                 case {"text": str(draft)}:
-                    room.prefill(tidy(draft))
+                    room.warm_cache(tidy(draft))
 
 
 async def _tell(socket: WebSocket, view: View, watcher: Watcher) -> None:
@@ -86,7 +86,7 @@ async def _tell(socket: WebSocket, view: View, watcher: Watcher) -> None:
             await socket.send_text("".join(fragments))
             fragments = []
         activity = view.activity
-        if view.room.run and view.room.run.is_writing:
+        if view.room.reply and view.room.reply.is_writing:
             await asyncio.sleep(_FRAME_SECONDS)
         with suppress(TimeoutError):
             async with asyncio.timeout(_LOADING_POLL_SECONDS if activity else None):

@@ -5,8 +5,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from tapster.native.errors import Refused
-from tapster.presets.serving.service import Service
+from tapster.proxy.http.errors import HttpError
+from tapster.proxy.serving.service import Service
 from tapster.webui.chats.records import Figures
 from tapster.webui.rendering import page
 
@@ -21,10 +21,7 @@ class StatusPages:
 
     async def _status(self, request: Request) -> Response:
         service, memory = self._service, psutil.virtual_memory()
-        models = [
-            (slot, await slot.prompter.backend.status() if slot.prompter else None)
-            for slot in service.models.slots
-        ]
+        models = await service.model_statuses()
         recent = [
             (record, record.done and Figures.of(record.done, record.first_token_seconds))
             for record in reversed(service.history.recent)
@@ -49,4 +46,4 @@ class StatusPages:
             if record.number == request.path_params["number"] and record.prompt is not None:
                 figures = record.done and Figures.of(record.done, record.first_token_seconds)
                 return page("inspector", figures=figures, prompt=record.prompt, lore=None)
-        raise Refused(404, "That prompt is not kept.")
+        raise HttpError(404, "That prompt is not kept.")

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tapster.presets.serving.service import Service
-from tapster.presets.serving.slot import Slot
+from tapster.proxy.serving.service import Service
 from tapster.webui import people
 from tapster.webui.chats.records import Chat
 from tapster.webui.chats.room import Room, Rooms
@@ -28,7 +27,7 @@ class View:
     names: dict[str, str]
     room: Room
     store: ChatStore
-    slots: list[Slot]
+    service: Service
 
     @property
     def url(self) -> str:
@@ -36,16 +35,18 @@ class View:
 
     @property
     def activity(self) -> Activity | None:
-        run = self.room.run
-        if run is None or run.answer is None:
-            for slot in self.slots:
-                if slot.is_loading:
-                    return Activity(f"Loading {slot.name}", share=slot.loaded_share)
-        if run is None:
+        reply = self.room.reply
+        if reply is None or reply.completion is None:
+            for model in self.service.model_states():
+                if model.is_loading:
+                    return Activity(f"Loading {model.name}", share=model.loaded_share)
+        if reply is None:
             return None
-        if run.is_writing or (run.progress and run.progress.processed >= run.progress.total):
+        if reply.is_writing or (
+            reply.progress and reply.progress.processed >= reply.progress.total
+        ):
             return Activity("Writing", is_wait=False)
-        if progress := run.progress:
+        if progress := reply.progress:
             label = f"Reading the prompt: {progress.processed:,} of {progress.total:,} tokens"
             return Activity(label, share=progress.processed / max(1, progress.total))
         return Activity("Waiting for the model")
@@ -63,6 +64,4 @@ class Views:
         chat = self._store.chat(chat_id)
         person = people.person_or_stand_in(self._service.library, chat.character)
         names = person.names(self._store.settings())
-        return View(
-            chat, person, names, self._rooms[chat_id], self._store, self._service.models.slots
-        )
+        return View(chat, person, names, self._rooms[chat_id], self._store, self._service)

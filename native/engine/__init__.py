@@ -1,0 +1,1 @@
+"""Steps requests through one model: the scheduler, its jobs and the idle work."""

@@ -1,0 +1,137 @@
+"""One thread that owns the model and steps the scheduler."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+from tapster.native.backend import CachedChat, ModelInfo, ReportProgress
+from tapster.native.engine.idle_work import IdleWork
+from tapster.native.engine.job import Job
+from tapster.native.engine.prompt import encode
+from tapster.native.engine.scheduler import Scheduler
+from tapster.native.errors import SHUTTING_DOWN, EngineError, Unavailable
+from tapster.native.events import EventSink
+from tapster.native.loading.loader import Loaded, load
+from tapster.native.request import EngineRequest
+from tapster.native.settings import EngineSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Forget:
+    owner: str
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Engine:
+    def __init__(self, spec: EngineSpec, report: ReportProgress) -> None:
+        """Returns once the model is loaded, or raises `StartupError`."""
+        # None asks the thread to end.
+        self._inbox: queue.SimpleQueue[Job | _Forget | None] = queue.SimpleQueue()
+        self._closed = False
+        loading: Future[Loaded] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(spec, report, loading), name="tapster-engine", daemon=True
+        )
+        self._thread.start()
+        loaded = loading.result()
+        self._cache = loaded.cache
+        self._vocabulary = vocabulary = loaded.vocabulary
+        self.info = ModelInfo(
+            name=spec.name,
+            context=loaded.cache.capacity,
+            parallel=spec.settings.parallel,
+            chat_template=loaded.chat_template,
+            bos=vocabulary.spelling(vocabulary.bos),
+            eos=vocabulary.spelling(vocabulary.eos),
+            control_spellings=tuple(map(vocabulary.spelling, sorted(vocabulary.controls))),
+        )
+
+    def _run(self, spec: EngineSpec, report: ReportProgress, loading: Future[Loaded]) -> None:
+        with ExitStack() as cleanup:
+            try:
+                loaded = load(spec, cleanup, report)
+            except Exception as error:
+                loading.set_exception(error)
+                return
+            loading.set_result(loaded)
+            scheduler = Scheduler(
+                loaded.cache, spec.settings.parallel, spec.cache.mode, loaded.splice_ban
+            )
+            self._serve(scheduler, IdleWork(loaded.cache, self._has_mail, heal=spec.cache.heal))
+
+    def _has_mail(self) -> bool:
+        return not self._inbox.empty()
+
+    def close(self) -> None:
+        """Fails unfinished replies, writes the cache to disk and frees the model."""
+        self._closed = True
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _serve(self, scheduler: Scheduler, idle_work: IdleWork) -> None:
+        pause: float | None = None
+        last_busy = time.monotonic()
+        while self._receive(scheduler, pause):
+            try:
+                if scheduler.busy:
+                    scheduler.step()
+                    pause, last_busy = 0, time.monotonic()
+                else:
+                    pause = idle_work.step(time.monotonic() - last_busy)
+            except Exception as error:
+                # Whatever it was, the callers must hear of it and the next request must work.
+                log.exception("The engine failed and emptied its pool.")
+                scheduler.fail_running(EngineError(f"The engine failed: {error}"))
+                pause = 0 if scheduler.busy else None
+        scheduler.stop_all(Unavailable(SHUTTING_DOWN))
+        while scheduler.cache.write_next_entry():
+            pass
+
+    def _receive(self, scheduler: Scheduler, pause: float | None) -> bool:
+        """Waits up to `pause` seconds, then empties the inbox. False once the engine must end."""
+        with suppress(queue.Empty):
+            while True:
+                match self._inbox.get(timeout=pause):
+                    case None:
+                        return False
+                    case Job() as job:
+                        scheduler.waiting.append(job)
+                    case _Forget(owner, done):
+                        scheduler.forget(owner)
+                        done.set()
+                pause = 0
+        return True
+
+    def submit(self, request: EngineRequest, events: EventSink) -> Job:
+        """The events are appended on the engine's thread."""
+        if self._closed:
+            raise Unavailable(SHUTTING_DOWN)
+        job = Job(request, self._vocabulary, self.info.context, events)
+        self._inbox.put(job)
+        return job
+
+    def forget(self, owner: str) -> None:
+        self._inbox.put(order := _Forget(owner))
+        order.done.wait()
+
+    def cached_chats(self) -> tuple[CachedChat, ...]:
+        """Newest first. Read from outside the engine's thread, so that it never waits."""
+        return tuple(
+            CachedChat(len(entry.tokens), entry.exact, tier.name)
+            for entry, tier in self._cache.store.placed()
+            if not entry.superseded
+        )
+
+    def tokenize(self, text: str, add_bos: bool, parse_special: bool) -> list[int]:
+        return encode([text], self._vocabulary, add_bos=add_bos, parse_special=parse_special)
+
+    def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        self._vocabulary.check(tokens, "tokens")
+        return list(map(self._vocabulary.piece, tokens))

@@ -1,0 +1,189 @@
+"""One request inside the engine: turns logits into the reply's events."""
+
+import time
+from collections import deque
+
+from tapster.native.arrays import Logits
+from tapster.native.cache.lease import Lease
+from tapster.native.engine.prompt import fit_prompt
+from tapster.native.events import (
+    Done,
+    EventSink,
+    Finish,
+    Progress,
+    Scores,
+    Text,
+    Token,
+    Usage,
+)
+from tapster.native.libllama.vocabulary import Vocabulary
+from tapster.native.request import EngineRequest
+from tapster.native.sampling.logprobs import with_logprobs
+from tapster.native.sampling.phrase_guard import PhraseGuard
+from tapster.native.sampling.sampler import Sampler
+from tapster.native.sampling.text_stream import TextStream
+
+
+def _longest_reply(request: EngineRequest, room: int) -> int:
+    if request.is_warmup:
+        return 0
+    return room if request.max_tokens is None else min(room, request.max_tokens)
+
+
+class Job:
+    def __init__(
+        self, request: EngineRequest, vocabulary: Vocabulary, context: int, events: EventSink
+    ) -> None:
+        """Raises `RequestError` for a request that the model cannot take."""
+        self.request = request
+        self.events = events
+        self.prompt = fit_prompt(request, vocabulary, context)
+        self._grammar = None
+        if request.constraint:
+            # Imported late, as most servers never hold a reply to anything.
+            from tapster.native.sampling.grammar import Grammar
+
+            self._grammar = Grammar(request.constraint, vocabulary)
+        self.sampler = Sampler(
+            request.sampling, vocabulary, self.prompt.tokens, context, self._grammar
+        )
+        self._markup = self._grammar.markup_tokens if self._grammar else frozenset()
+        first = int(self.prompt.tokens[0])
+        self._scores = [Token(first, vocabulary.piece(first))]
+        self.max_tokens = _longest_reply(request, room=context - len(self.prompt.tokens))
+        self.lease: Lease | None = None
+        self.cancelled = False
+        self._reply: list[int] = []
+        self._vocabulary = vocabulary
+        banned = request.sampling.banned_phrases
+        self._guard = PhraseGuard(banned, self._visible_piece) if banned else None
+        self._text = TextStream(request.stop, keep_stop=request.keep_stop)
+        # Tokens wait with their text, or their probabilities would give a stop string away.
+        self._unsent: deque[tuple[int, Token]] = deque()
+        self._queued = time.perf_counter()
+        self._admitted: float | None = None
+        self._prompt_done: float | None = None
+        self._cache_seconds = 0.0
+
+    @property
+    def reply_tokens(self) -> int:
+        return len(self._reply)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._prompt_done is not None
+
+    def cancel(self) -> None:
+        """Safe on any thread."""
+        self.cancelled = True
+
+    def begin(self, lease: Lease, admitted: float) -> None:
+        """`admitted` is when the job left the queue, before the cache worked on it."""
+        self.lease, self._admitted = lease, admitted
+        self._cache_seconds = time.perf_counter() - admitted
+        self.report_progress()
+
+    def report_progress(self) -> None:
+        assert self.lease and self._admitted
+        lease, seconds = self.lease, time.perf_counter() - self._admitted
+        cached = lease.exact_tokens + lease.moved_tokens
+        self.events.append(Progress(lease.prompt_length, cached, lease.length, seconds))
+
+    def score(self, logits: Logits) -> Finish | None:
+        """Takes the logits that come before the prompt's next token."""
+        self._scores.append(self._described(int(self.prompt.tokens[len(self._scores)]), logits))
+        return None
+
+    def accept(self, logits: Logits) -> Finish | None:
+        """Samples and sends one token. Returns why the reply ends, if it does."""
+        assert self.lease
+        if self._prompt_done is None:
+            self._prompt_done = time.perf_counter()
+            if self.request.score_prompt:
+                self.events.append(Scores(tuple(self._scores)))
+        if self._grammar and self._grammar.is_complete:
+            return "eos"
+        if not self.max_tokens:
+            return "length"
+        token = self.sampler.pick(logits, self._guard.allows if self._guard else None)
+        self._reply.append(token)
+        if token in self._vocabulary.endings and (self.request.stop_at_eos or self._grammar):
+            self._write_held()
+            if self._text.stop:
+                return "stop"
+            self._send(self._text.feed(self._vocabulary.piece(token), visible=False))
+            return "eos"
+        chosen = self._described(token, logits)
+        if self._guard is None:
+            self._write([chosen])
+        elif taken_back := self._guard.push(chosen):
+            del self._reply[-taken_back:]
+            self.sampler.restart(self._reply)
+            self.lease.goal_length -= taken_back - 1
+            return None
+        else:
+            self._write(self._guard.release(everything=self.reply_tokens == self.max_tokens))
+        if self._text.stop:
+            return "stop"
+        if self._grammar and self._grammar.is_complete:
+            return "eos"
+        if self.reply_tokens == self.max_tokens:
+            return "length"
+        self.lease.append(token)
+        return None
+
+    def _described(self, token: int, logits: Logits) -> Token:
+        if self.request.logprobs is None:
+            return Token(token, self._vocabulary.piece(token))
+        return with_logprobs(token, logits, self.request.logprobs, self._vocabulary)
+
+    def _is_visible(self, token: int) -> bool:
+        is_hidden = token in self._vocabulary.controls and token not in self._markup
+        return self.request.show_special or not is_hidden
+
+    def _visible_piece(self, token: int) -> bytes:
+        return self._vocabulary.piece(token) if self._is_visible(token) else b""
+
+    def _write(self, tokens: list[Token]) -> None:
+        for token in tokens:
+            if not self._text.stop:
+                self._unsent.append((self._text.fed, token))
+                self._send(self._text.feed(token.piece, visible=self._is_visible(token.id)))
+
+    def _write_held(self) -> None:
+        if self._guard:
+            self._write(self._guard.release(everything=True))
+
+    def _send(self, text: str, *, last: bool = False) -> None:
+        tokens = []
+        while self._unsent and (last or self._unsent[0][0] < self._text.released):
+            tokens.append(self._unsent.popleft()[1])
+        if text or tokens:
+            self.events.append(Text(text, tuple(tokens)))
+
+    def finish(self, finish: Finish) -> None:
+        self._write_held()
+        self._send(self._text.flush(), last=not self._text.stop)
+        stop_string = (self._text.stop or "") if finish == "stop" else ""
+        self.events.append(
+            Done(finish, self._usage(), self.sampler.seed, stop_string, self.prompt.cut_tokens)
+        )
+
+    def _usage(self) -> Usage:
+        now = time.perf_counter()
+        if self.lease is None or self._admitted is None:
+            return Usage(len(self.prompt.tokens), queue_seconds=now - self._queued)
+        prompt_done = self._prompt_done or now
+        return Usage(
+            prompt_tokens=len(self.prompt.tokens),
+            reply_tokens=self.reply_tokens,
+            exact_tokens=self.lease.exact_tokens,
+            moved_tokens=self.lease.moved_tokens,
+            evaluated_tokens=self.lease.evaluated_tokens,
+            moved_spans=self.lease.moved_spans,
+            no_splice_reason=self.lease.no_splice_reason,
+            queue_seconds=self._admitted - self._queued,
+            prompt_seconds=prompt_done - self._admitted,
+            cache_seconds=self._cache_seconds,
+            reply_seconds=now - prompt_done,
+        )

@@ -1,0 +1,212 @@
+"""Runs several requests in one batch over one pool of cells."""
+
+import time
+from collections import deque
+
+from tapster.native.arrays import Logits, shared_prefix_length
+from tapster.native.cache.cache import Cache
+from tapster.native.cache.lease import Lease
+from tapster.native.engine.job import Job
+from tapster.native.engine.pace import Pace
+from tapster.native.errors import EngineError, TapsterError
+from tapster.native.events import Finish
+from tapster.native.libllama.context import Slice
+from tapster.native.libllama.padding import FAST_BATCH
+from tapster.native.request import CacheMode
+
+# Cells set aside for a reply when it starts or resumes, so that few need parking.
+_HEADROOM = 128
+# How long a running stream may wait for another request's slice of prompt.
+_SHARED_STEP_SECONDS = 0.25
+# A shorter prefix is evaluated again faster than it is waited for.
+_SHORTEST_SHARED = 8
+
+
+class Scheduler:
+    def __init__(
+        self, cache: Cache, parallel: int, default_mode: CacheMode, splice_ban: str | None
+    ) -> None:
+        self.cache = cache
+        self._context = cache.pool.context
+        self._parallel = parallel
+        self._default_mode = default_mode
+        self._model_splice_ban = splice_ban
+        self._shared_pace = Pace(_SHARED_STEP_SECONDS, 16, self._context.batch_size)
+        self.waiting: deque[Job] = deque()
+        self.running: dict[Job, Lease] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def step(self) -> None:
+        self._drop_cancelled()
+        self._park_overflow()
+        self._admit_waiting()
+        if batch := self._fill_batch():
+            for (job, part), logits in zip(batch.items(), self._decode(batch), strict=True):
+                self._record(job, part, logits)
+
+    def fail_running(self, error: TapsterError) -> None:
+        for job in self.running:
+            job.events.append(error)
+        self.running.clear()
+        self.cache.reset_pool()
+
+    def stop_all(self, error: TapsterError) -> None:
+        for job in (*self.running, *self.waiting):
+            self._retire(job, error)
+
+    def forget(self, owner: str) -> None:
+        for job in [job for job in (*self.running, *self.waiting) if job.request.owner == owner]:
+            self._retire(job, "cancelled")
+        self.cache.forget(owner)
+
+    def _drop_cancelled(self) -> None:
+        if any(not job.request.is_warmup for job in self.waiting):
+            for job in self.running:
+                if job.request.is_warmup:
+                    job.cancel()
+        for job in [job for job in (*self.running, *self.waiting) if job.cancelled]:
+            self._retire(job, "cancelled")
+
+    def _retire(self, job: Job, outcome: Finish | TapsterError) -> None:
+        if self.running.pop(job, None) is None:
+            self.waiting.remove(job)
+        if isinstance(outcome, TapsterError):
+            job.events.append(outcome)
+        else:
+            job.finish(outcome)
+        if job.lease:
+            keep = self._mode(job) != "off" and not isinstance(outcome, EngineError)
+            job.lease.entry.is_warmup = job.request.is_warmup
+            self.cache.close(job.lease, keep=keep)
+            # Whoever still holds the job must not keep blocks alive that the cache has dropped.
+            job.lease = None
+
+    def _free_cells(self) -> int:
+        return self.cache.capacity - sum(lease.goal_length for lease in self.running.values())
+
+    def _park_overflow(self) -> None:
+        while self._free_cells() < 0:
+            job = next(job for job in reversed(self.running) if job.is_writing)
+            self.cache.park(self.running[job])
+            del self.running[job]
+            self.waiting.appendleft(job)
+        self.cache.make_room(self._free_cells())
+
+    def _admit_waiting(self) -> None:
+        for job in sorted(self.waiting, key=lambda job: job.request.is_warmup):
+            if len(self.running) >= (1 if job.request.is_warmup else self._parallel):
+                return
+            if self._awaits_shared_prefix(job):
+                continue
+            room = self._free_cells()
+            length = job.lease.goal_length if job.lease else len(job.prompt.tokens)
+            headroom = sum(
+                min(_HEADROOM, other.max_tokens - other.reply_tokens)
+                for other in (job, *self.running)
+            )
+            if self.running and length + headroom > room:
+                return
+            self.waiting.remove(job)
+            try:
+                self.running[job] = self._open(job, room)
+            except Exception as error:
+                job.events.append(EngineError(f"The cache failed: {error}"))
+                raise
+
+    def _awaits_shared_prefix(self, job: Job) -> bool:
+        if not job.request.batch or job.lease or not self._reuses(job):
+            return False
+        shared = {
+            lease: shared_prefix_length(job.prompt.tokens[:-1], other.prompt.tokens[:-1])
+            for other, lease in self.running.items()
+            if other.request.batch == job.request.batch
+        }
+        leader = max(shared, key=lambda lease: (shared[lease], lease.length), default=None)
+        if leader is None or shared[leader] < _SHORTEST_SHARED:
+            return False
+        return not self.cache.share_prefix(leader, shared[leader])
+
+    def _reuses(self, job: Job) -> bool:
+        # The cache holds no logits to score a prompt with.
+        return self._mode(job) != "off" and not job.request.score_prompt
+
+    def _open(self, job: Job, room: int) -> Lease:
+        if job.lease:
+            self.cache.resume(job.lease, room)
+            return job.lease
+        admitted = time.perf_counter()
+        lease = self.cache.open(
+            job.prompt.tokens,
+            job.request.owner,
+            room,
+            reuse=self._reuses(job),
+            splice_ban=self._splice_ban(job),
+        )
+        job.begin(lease, admitted)
+        return lease
+
+    def _mode(self, job: Job) -> CacheMode:
+        return job.request.cache_mode or self._default_mode
+
+    def _splice_ban(self, job: Job) -> str | None:
+        mode, sampling = self._mode(job), job.request.sampling
+        if self._model_splice_ban:
+            return self._model_splice_ban
+        if mode == "exact":
+            return "cache_mode is exact"
+        if mode == "auto" and sampling.seed is not None:
+            return "the request fixes a seed"
+        if mode == "auto" and sampling.temperature == 0:
+            return "the request has temperature 0"
+        if mode == "auto" and job.request.is_one_of_many:
+            return "the prompts of a batch are not one chat"
+        return None
+
+    def _fill_batch(self) -> dict[Job, Slice]:
+        batch = {
+            job: lease.next_token()
+            for job, lease in self.running.items()
+            if (lease.tokens_to_evaluate == 1 if job.is_writing else job.request.score_prompt)
+        }
+        room = self._context.batch_size - len(batch)
+        if batch:
+            room = min(room, self._shared_pace.tokens)
+        elif any(job.request.is_warmup for job in self.running):
+            room = min(room, max(FAST_BATCH, self._shared_pace.tokens))
+        reading = [(job, lease) for job, lease in self.running.items() if job not in batch]
+        # The prompt with the least left goes first, so a swipe never waits for a cold chat.
+        for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
+            if room:
+                # A batch's prompts round by their company anyway.
+                batch[job] = lease.next_slice(room, last_apart=not job.request.is_one_of_many)
+                room -= len(batch[job].tokens)
+        return batch
+
+    def _decode(self, batch: dict[Job, Slice]) -> list[Logits | None]:
+        started = time.perf_counter()
+        logits = self._context.decode(list(batch.values()))
+        # A token that gives logits belongs to a reply. The pace is that of reading prompts.
+        replying = [part for part in batch.values() if part.wants_logits]
+        if read := sum(len(part.tokens) for part in batch.values()) - len(replying):
+            self._shared_pace.record(read, time.perf_counter() - started)
+        return logits
+
+    def _record(self, job: Job, part: Slice, logits: Logits | None) -> None:
+        lease = self.running[job]
+        self.cache.advance(lease, len(part.tokens))
+        if not job.is_writing:
+            job.report_progress()
+        if logits is None:
+            return
+        outcome: Finish | EngineError | None
+        try:
+            outcome = job.accept(logits) if lease.prompt_is_read else job.score(logits)
+        except EngineError as error:
+            outcome = error
+        if outcome:
+            self._retire(job, outcome)
+        elif lease.length >= lease.goal_length:
+            self.cache.rewind(lease)

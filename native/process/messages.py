@@ -1,0 +1,105 @@
+"""What the two processes say to each other. Each message is a pickle behind its length."""
+
+import pickle
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from tapster.native.backend import CachedChat, ModelInfo
+from tapster.native.errors import TapsterError
+from tapster.native.events import Event
+from tapster.native.request import EngineRequest
+from tapster.native.settings import EngineSpec
+
+LENGTH = struct.Struct("<Q")
+
+Value = TypeVar("Value")
+
+
+class Command(Generic[Value]):
+    """From the server. The engine answers with a `Result` that holds a `Value` or an error."""
+
+
+@dataclass(frozen=True)
+class Load(Command[ModelInfo]):
+    spec: EngineSpec
+    log_level: int
+
+
+@dataclass(frozen=True)
+class Start(Command[str]):
+    """Gives the prompt as the model sees it. The reply's events follow under the same number."""
+
+    request: EngineRequest
+
+
+@dataclass(frozen=True)
+class Tokenize(Command[list[int]]):
+    text: str
+    add_bos: bool
+    parse_special: bool
+
+
+@dataclass(frozen=True)
+class Detokenize(Command[list[bytes]]):
+    tokens: Sequence[int]
+
+
+@dataclass(frozen=True)
+class ListChats(Command[tuple[CachedChat, ...]]):
+    pass
+
+
+@dataclass(frozen=True)
+class Forget(Command[None]):
+    owner: str
+
+
+@dataclass(frozen=True)
+class Close(Command[None]):
+    pass
+
+
+@dataclass(frozen=True)
+class Numbered:
+    number: int
+    command: Command[Any]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Stops the reply that the `Start` of this number began."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Result:
+    number: int
+    value: Any
+
+
+@dataclass(frozen=True)
+class Events:
+    numbered: list[tuple[int, Event | TapsterError]]
+
+
+@dataclass(frozen=True)
+class LogLine:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class LoadProgress:
+    share: float
+
+
+ToEngine = Numbered | Cancel
+FromEngine = Result | Events | LogLine | LoadProgress
+
+
+def pack(message: ToEngine | FromEngine) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(data)) + data

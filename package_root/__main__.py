@@ -1,0 +1,5 @@
+import sys
+
+from tapster.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""What differs between model families: chat templates and tool-call syntax."""

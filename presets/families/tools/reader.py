@@ -1,0 +1,112 @@
+"""Takes a reply apart into text and calls, however it is cut into pieces."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+
+import regex
+
+from tapster.native.chat import Tool
+from tapster.native.events import Part, Text, ToolCallPiece
+from tapster.presets.families.tools.formats import CallFormat, escaped, heads_pattern
+
+
+class _JsonEnd:
+    """Finds where an object ends. The grammar has made sure that it is one."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = self._escaped = False
+
+    def find(self, text: str) -> int | None:
+        for index, character in enumerate(text):
+            if self._escaped:
+                self._escaped = False
+            elif character == '"':
+                self._in_string = not self._in_string
+            elif self._in_string:
+                self._escaped = character == "\\"
+            elif character in "{}":
+                self._depth += 1 if character == "{" else -1
+                if not self._depth:
+                    return index + 1
+        return None
+
+
+class CallReader:
+    def __init__(self, form: CallFormat, tools: Sequence[Tool], *, text_is_free: bool) -> None:
+        name = f"(?P<name>{'|'.join(escaped(tool.name) for tool in tools)})"
+
+        def compiled(gap: str, heads: Sequence[str]) -> regex.Pattern[str]:
+            return regex.compile(f"{gap}(?:{heads_pattern(heads, name) or '(?!)'})")
+
+        self._form = form
+        self._opening = compiled(r"\n{0,2}", form.first)
+        # The spaces ahead of a call belong to the markup.
+        self._later = compiled(r"\s{0,4}", form.later) if text_is_free and form.later else None
+        self._next = compiled("", form.next)
+        self._held = ""
+        self._step = self._at_start
+        self._arguments = _JsonEnd()
+        self.calls = 0
+
+    @property
+    def is_cut(self) -> bool:
+        return self._step == self._in_arguments
+
+    def feed(self, part: Text) -> list[Part]:
+        if part.is_reasoning:
+            return [part]
+        self._held += part.text
+        parts: list[Part] = [replace(part, text="")]
+        step = None
+        while step != self._step and self._held:
+            step = self._step
+            parts += step()
+        return parts
+
+    def flush(self) -> list[Part]:
+        if self._step == self._at_start:
+            starts = [head.partition("NAME")[0] for head in self._form.first]
+            is_markup = self._form.text_start or self._held.startswith(tuple(starts))
+        else:
+            is_markup = self._step != self._in_text
+        is_markup = is_markup or (self._form.trigger and self._form.trigger in self._held)
+        return [] if is_markup else [Text(self._take(len(self._held)), ())]
+
+    def _take(self, count: int) -> str:
+        text, self._held = self._held[:count], self._held[count:]
+        return text
+
+    def _at_start(self) -> list[Part]:
+        text_start = self._form.text_start
+        if text_start and self._held.startswith(text_start):
+            self._take(len(text_start))
+        elif found := self._opening.match(self._held, partial=True):
+            return [] if found.partial else self._begin(found)
+        elif text_start.startswith(self._held):
+            return []
+        self._step = self._in_text
+        return []
+
+    def _in_text(self) -> list[Part]:
+        found = self._later.search(self._held, partial=True) if self._later else None
+        if found and not found.partial:
+            return [Text(self._held[: found.start()], ()), *self._begin(found)]
+        return [Text(self._take(found.start() if found else len(self._held)), ())]
+
+    def _begin(self, head: regex.Match[str]) -> list[Part]:
+        self._take(head.end())
+        self._step, self._arguments = self._in_arguments, _JsonEnd()
+        self.calls += 1
+        return [ToolCallPiece(self.calls - 1, "", f"call_{secrets.token_hex(12)}", head["name"])]
+
+    def _in_arguments(self) -> list[Part]:
+        end = self._arguments.find(self._held)
+        if end is not None:
+            self._step = self._between_calls
+        return [ToolCallPiece(self.calls - 1, self._take(end or len(self._held)))]
+
+    def _between_calls(self) -> list[Part]:
+        found = self._next.match(self._held)
+        return self._begin(found) if found else []

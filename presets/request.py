@@ -1,0 +1,39 @@
+"""What a caller asked for, in whichever API. It is never changed after it has been read."""
+
+from dataclasses import dataclass, field
+
+from tapster.native.chat import Message, ToolUse
+from tapster.native.request import Constraint, Piece
+from tapster.presets.files.schema import AuthorsNote
+from tapster.presets.settings.values import RequestSettings
+
+
+@dataclass(frozen=True)
+class ChatSetup:
+    """What the chat page knows, and another frontend would leave to be read from its messages."""
+
+    character: str
+    user: str = ""
+    persona: str = ""
+    note: AuthorsNote | None = None
+    impersonates: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    # It holds one of these two.
+    prompt: tuple[Piece, ...] = ()
+    messages: tuple[Message, ...] = ()
+    model: str = ""
+    # The API's defaults, with the values that the caller sent laid over them.
+    settings: RequestSettings = field(default_factory=RequestSettings)
+    # The names of the settings that the caller sent.
+    given: frozenset[str] = frozenset()
+    constraint: Constraint | None = None
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    # Asks for the prompt back, with its tokens' probabilities if the reply has them.
+    echo: bool = False
+    setup: ChatSetup | None = None
+    # These two mean what they do in `EngineRequest`.
+    owner: str = ""
+    is_warmup: bool = False

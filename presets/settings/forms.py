@@ -1,0 +1,144 @@
+"""Converts the forms in which a setting arrives. Each function raises ValueError on a bad one."""
+
+import json
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from tapster.native.request import Piece
+
+Json = dict[str, Any]
+
+_INTEGER, _NUMBER, _SWITCH = TypeAdapter(int), TypeAdapter(float), TypeAdapter(bool)
+_SEEDS = 2**32 - 1
+
+
+def number(value: Any) -> float:
+    return _NUMBER.validate_python(_not_a_switch(value))
+
+
+def integer(value: Any) -> int:
+    return _INTEGER.validate_python(_not_a_switch(value))
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def switch(value: Any) -> bool:
+    return _SWITCH.validate_python(value)
+
+
+def opposite(value: Any) -> bool:
+    return not switch(value)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text")
+    return value
+
+
+def listed(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError("must be a list")
+    return value
+
+
+def table(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("must be an object")
+    return value
+
+
+def limit(value: Any) -> int | None:
+    """-1 is no limit, and llama.cpp's -2, until the context is full, comes to the same."""
+    return None if integer(value) in (-1, -2) else integer(value)
+
+
+def size(value: Any) -> int | None:
+    return limit(value) or None
+
+
+def top_k(value: Any) -> int:
+    return 0 if integer(value) == -1 else integer(value)
+
+
+def off_below_zero(value: Any) -> float:
+    return max(number(value), 0)
+
+
+def absent_below_zero(value: Any) -> float | None:
+    return None if number(value) < 0 else number(value)
+
+
+def seed(value: Any) -> int | None:
+    # llama.cpp writes "random" as -1 or as the same bits unsigned; OpenAI's seeds have 64 bits.
+    return None if integer(value) in (-1, _SEEDS) else integer(value) % _SEEDS
+
+
+def phrases(value: Any) -> list[str]:
+    items = [value] if isinstance(value, str) else listed(value)
+    return [item for item in items if item is not None and text(item)]
+
+
+def phrase_list(value: Any) -> list[str]:
+    """A list; or text that holds one, as JSON with or without its brackets, or between commas."""
+    if not isinstance(value, str):
+        return phrases(value)
+    try:
+        return phrases(json.loads(value if value.lstrip().startswith("[") else f"[{value}]"))
+    except (ValueError, RecursionError):
+        return phrases(value.split(","))
+
+
+def at_least_one(value: Any) -> float:
+    return max(number(value), 1)
+
+
+def token_ids(value: Any) -> list[int]:
+    items = value.split(",") if isinstance(value, str) else listed(value)
+    return [integer(item) for item in items if str(item).strip()]
+
+
+def biases(value: Any) -> list[tuple[Piece, float | None]]:
+    """{"id or text": bias}, or [[id or text, bias]]. A bias of false bans."""
+    if isinstance(value, dict):
+        value = [
+            [int(key) if key.removeprefix("-").isdecimal() else key, value[key]] for key in value
+        ]
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in listed(value)):
+        raise ValueError("must be an object, or a list of [token, bias] pairs")
+    return [(_piece(key), None if bias is False else number(bias)) for key, bias in value]
+
+
+def _piece(value: Any) -> Piece:
+    if isinstance(value, str):
+        return value
+    if integer(value) < 0:
+        raise ValueError("a token id cannot be negative")
+    if integer(value) >= 2**31:
+        raise ValueError("a token id must be below 2147483648")
+    return integer(value)
+
+
+def prompt(value: Any) -> list[Piece]:
+    only, *others = prompts(value)
+    if others:
+        raise ValueError("only /v1/completions takes several prompts in one request")
+    return only
+
+
+def prompts(value: Any) -> list[list[Piece]]:
+    """Text or a list with token ids in it is one prompt. Any other list holds several."""
+    if isinstance(value, str):
+        return [[value]]
+    if not isinstance(value, list):
+        raise ValueError("must be text or a list of token ids")
+    if not value or any(isinstance(item, int) for item in value):
+        return [list(map(_piece, value))]
+    if not all(isinstance(item, str | list) for item in value):
+        raise ValueError("must hold texts, or lists of token ids")
+    return [[item] if isinstance(item, str) else list(map(_piece, item)) for item in value]

@@ -1,0 +1,115 @@
+"""Starts a caller's replies, and finds them again for Kobold's abort and polling."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+
+from tapster.presets.settings import forms
+from tapster.presets.settings.aliases import optional
+from tapster.presets.settings.forms import Json
+from tapster.proxy.http.delivery import disconnect
+from tapster.proxy.http.keys import Keys
+from tapster.proxy.serving.batch import Batch
+from tapster.proxy.serving.completion import Completion
+from tapster.proxy.serving.service import Service
+
+_FINISHED_KEPT = 64
+
+
+@dataclass(eq=False)
+class _OpenRequest:
+    owner: str
+    address: str
+    genkey: str
+    completion: Completion | None = None
+    aborted: bool = False
+    # Takes the completion's place once it has ended, since a completion holds its prompts.
+    final_text: str = ""
+
+    @property
+    def has_finished(self) -> bool:
+        return self.completion is not None and self.completion.finished.is_set()
+
+    @property
+    def text(self) -> str:
+        return self.completion.replies[0].text if self.completion else self.final_text
+
+
+class OpenRequests:
+    def __init__(self, service: Service, keys: Keys) -> None:
+        self._service = service
+        self._keys = keys
+        self._open: list[_OpenRequest] = []
+        self._finished: deque[_OpenRequest] = deque(maxlen=_FINISHED_KEPT)
+
+    def owner(self, http: HttpRequest) -> str:
+        return self._keys.owner(http.headers) or ""
+
+    async def start(self, http: HttpRequest, body: Json, batch: Batch) -> Completion:
+        self._set_finished_aside()
+        # Listed before it starts, or an abort could slip through while the prompt is prepared.
+        request = self._identify(http, body)
+        self._open.append(request)
+        try:
+            request.completion = completion = await self._complete_unless_gone(http, batch)
+        except BaseException:
+            self._open.remove(request)
+            raise
+        if request.aborted:
+            completion.cancel()
+        return completion
+
+    async def _complete_unless_gone(self, http: HttpRequest, batch: Batch) -> Completion:
+        # Loading a model takes long, and a remote server may send nothing until its first token.
+        starting = asyncio.create_task(self._service.complete(batch, http.scope["route"].path))
+        leaving = asyncio.create_task(disconnect(http.receive))
+        try:
+            await asyncio.wait([starting, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not starting.done():
+                raise ClientDisconnect
+            return starting.result()
+        finally:
+            starting.cancel()
+            leaving.cancel()
+
+    def _set_finished_aside(self) -> None:
+        for request in [request for request in self._open if request.has_finished]:
+            self._open.remove(request)
+            request.final_text, request.completion = request.text, None
+            self._finished.append(request)
+
+    def abort(self, http: HttpRequest, body: Json) -> bool:
+        self._set_finished_aside()
+        asker = self._identify(http, body)
+        requests = _matching(asker, self._open)
+        # With no genkey and several requests, nothing says which one is meant.
+        if not requests or (len(requests) > 1 and not asker.genkey):
+            return False
+        for request in requests:
+            request.aborted = True
+            if request.completion:
+                request.completion.cancel()
+        return True
+
+    def text_so_far(self, http: HttpRequest, body: Json) -> str:
+        self._set_finished_aside()
+        asker = self._identify(http, body)
+        running = _matching(asker, self._open)
+        if len(running) > 1 and not asker.genkey:
+            return ""
+        requests = running or _matching(asker, list(self._finished))
+        return requests[-1].text if requests else ""
+
+    def _identify(self, http: HttpRequest, body: Json) -> _OpenRequest:
+        address = http.client.host if http.client else ""
+        return _OpenRequest(self.owner(http), address, optional(body, "genkey", forms.text, ""))
+
+
+def _matching(asker: _OpenRequest, requests: list[_OpenRequest]) -> list[_OpenRequest]:
+    own = [request for request in requests if request.owner == asker.owner]
+    if asker.genkey:
+        return [request for request in own if request.genkey == asker.genkey]
+    return [request for request in own if request.address == asker.address]

@@ -1,0 +1,1 @@
+"""Access rules, request bodies, delivery, errors as statuses, and metrics."""

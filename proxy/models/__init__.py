@@ -1,0 +1,1 @@
+"""Finds, converts, loads and swaps the configured models."""

@@ -1,0 +1,89 @@
+"""One model of the config: loaded or not, and how many requests are using it."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from tapster.native.backend import Backend, ModelInfo, ReportProgress
+from tapster.presets.families.chat_formats.named import chat_format
+from tapster.presets.families.chat_template import ChatTemplate
+from tapster.presets.families.sandbox import Sandbox
+from tapster.presets.files.schema import read_sampling
+from tapster.proxy.config import Config, ModelEntry
+from tapster.proxy.models.loaded import LoadedModel
+from tapster.proxy.models.local import LocalSource
+from tapster.proxy.models.remote import RemoteSource
+
+
+class ModelSource(Protocol):
+    """Where a model comes from: this machine's disk, or other servers."""
+
+    # The first is shown until the backend gives its own.
+    names: tuple[str, ...]
+
+    async def fetch(self) -> None:
+        """Does what needs no memory, such as a download."""
+
+    async def open(self, report: ReportProgress, on_failure: Callable[[str], object]) -> Backend:
+        """`on_failure` is told why, should the backend stop for good."""
+
+
+class ConfiguredModel:
+    def __init__(self, entry: ModelEntry, config: Config, cache_folder: Path | None) -> None:
+        self._entry = entry
+        # Local models take turns in memory.
+        self.is_local = not entry.backend
+        self.source: ModelSource = (
+            LocalSource(entry, config, cache_folder) if self.is_local else RemoteSource(entry)
+        )
+        self.idle_seconds = entry.unload_after if self.is_local else None
+        self.loaded: LoadedModel | None = None
+        # Outlives an unload, so that a frontend's polling loads nothing.
+        self.last_loaded: LoadedModel | None = None
+        self.problem: str | None = None
+        self.is_loading = False
+        self.loaded_share: float | None = None
+        self.fetching = asyncio.Lock()
+        self.users = 0
+        self.unused = asyncio.Event()
+        self.unused.set()
+        self.idle_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def info(self) -> ModelInfo | None:
+        return self.last_loaded.info if self.last_loaded else None
+
+    @property
+    def name(self) -> str:
+        return self.info.name if self.info else self.source.names[0]
+
+    @property
+    def is_ready(self) -> bool:
+        return self.loaded is not None and not self.loaded.has_failed
+
+    def answers_to(self, name: str) -> bool:
+        return name.strip().casefold() in map(str.casefold, (self.name, *self.source.names))
+
+    async def load(self, sandbox: Sandbox, on_failure: Callable[[str], object]) -> None:
+        backend = await self.source.open(self._report, on_failure)
+        template = ChatTemplate(backend.info, sandbox, chat_format(self._entry.chat_format))
+        defaults = read_sampling(self._entry.defaults)
+        self.loaded = self.last_loaded = LoadedModel(backend, template, defaults)
+        self.problem = None
+
+    def _report(self, share: float) -> None:
+        self.loaded_share = share
+
+    async def unload(self) -> None:
+        loaded, self.loaded = self.loaded, None
+        if loaded:
+            await loaded.close()
+
+    def hold(self) -> LoadedModel:
+        assert self.loaded
+        self.users += 1
+        self.unused.clear()
+        if self.idle_timer:
+            self.idle_timer.cancel()
+        return self.loaded

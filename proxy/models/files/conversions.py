@@ -1,0 +1,72 @@
+"""Keep one converted GGUF for each checkpoint, and make it in a process of its own."""
+
+import glob
+import hashlib
+import logging
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from tapster.native.errors import StartupError
+from tapster.proxy.models.files import checkpoint
+
+logger = logging.getLogger(__name__)
+
+QUANT = "Q8_0"
+# Raise this when the converter's output changes, so that older files are made again.
+_CONVERTER_VERSION = 1
+
+
+def converted_gguf(folder: Path, name: str, origin: str, models_dir: Path) -> Path:
+    """`origin` tells apart checkpoints of one name, and outlasts a change to their files."""
+    prefix = f"{name}-{_digest(origin)}-"
+    target = models_dir / f"{prefix}{_fingerprint(folder)}-{QUANT}.gguf"
+    if target.is_file():
+        return target
+    logger.info("Converting %s to a %s GGUF in %s. This happens once.", name, QUANT, models_dir)
+    _run_converter(folder, target)
+    for outdated in set(models_dir.glob(f"{glob.escape(prefix)}*-{QUANT}.gguf")) - {target}:
+        with suppress(OSError):  # on Windows, another Tapster may have it open
+            outdated.unlink()
+    return target
+
+
+def require_checkpoint(source: str, files: list[str], quant: str | None) -> None:
+    """For a folder or repo that has no GGUF: refuse it unless converting can give what is asked."""
+    if checkpoint.WEIGHTS not in files and checkpoint.WEIGHTS_INDEX not in files:
+        raise StartupError(
+            f"{source} has no GGUF model and no {checkpoint.WEIGHTS} to convert. "
+            "Instead, use a GGUF of the model."
+        )
+    if checkpoint.CONFIG not in files:
+        raise checkpoint.CannotConvert(f"it has no {checkpoint.CONFIG}")
+    if quant is not None and quant.upper() != QUANT:
+        raise StartupError(
+            f"{source} has no GGUFs, and Tapster converts only to {QUANT}. "
+            f"Leave out :{quant}, or use a GGUF of the model."
+        )
+
+
+def check_convertible(folder: Path) -> None:
+    _run_converter(folder)
+
+
+def _fingerprint(folder: Path) -> str:
+    files = [folder / name for name in (*checkpoint.METADATA, *checkpoint.weight_files(folder))]
+    stamps = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]
+    return _digest(repr((_CONVERTER_VERSION, stamps)))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def _run_converter(*paths: Path) -> None:
+    # A child gives all of its memory back. -P keeps the working folder off its import path.
+    command = [sys.executable, "-P", "-m", "tapster.proxy.models.files.convert", *map(str, paths)]
+    result = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    if result.returncode != 0:
+        reason = f"the converter stopped with code {result.returncode}"
+        refusal = result.stdout.decode(errors="replace")
+        raise StartupError(refusal) if refusal else checkpoint.CannotConvert(reason)

@@ -1,0 +1,65 @@
+"""A model that is ready to use. Each thing that a route may ask of it is one method."""
+
+import asyncio
+from collections.abc import Sequence
+
+from tapster.native.backend import Backend, Generation, ModelInfo, Status
+from tapster.native.chat import Message, Tool
+from tapster.native.request import EngineRequest
+from tapster.presets.building.builder import PreparedRequest, PromptBuilder
+from tapster.presets.building.selection import Selection
+from tapster.presets.families.chat_template import ChatTemplate
+from tapster.presets.request import Request
+from tapster.presets.settings.forms import Json
+
+
+class LoadedModel:
+    def __init__(self, backend: Backend, template: ChatTemplate, defaults: Json) -> None:
+        self._backend, self._template = backend, template
+        self._builder = PromptBuilder(template, backend, defaults)
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._backend.info
+
+    @property
+    def has_failed(self) -> bool:
+        return self._backend.failure is not None
+
+    @property
+    def template_source(self) -> str:
+        """Empty where a remote server applies a template that it does not tell."""
+        is_used = self._template.is_known or not self.info.takes_messages
+        return self._template.source if is_used else ""
+
+    async def prepare(self, request: Request, selection: Selection) -> PreparedRequest:
+        return await self._builder.prepare(request, selection)
+
+    async def generate(self, request: EngineRequest) -> Generation:
+        return await self._backend.start(request)
+
+    async def apply_template(
+        self, messages: Sequence[Message], variables: Json, tools: Sequence[Tool]
+    ) -> str:
+        return await asyncio.to_thread(self._template.render, messages, variables, tools)
+
+    async def count_tokens(self, text: str, *, add_bos: bool) -> int:
+        return await self._backend.count_tokens(text, add_bos=add_bos)
+
+    async def tokenize(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:
+        return await self._backend.tokenize(text, add_bos=add_bos, parse_special=parse_special)
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        return await self._backend.detokenize(tokens)
+
+    async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        return await self._backend.pieces(tokens)
+
+    async def status(self) -> Status:
+        return await self._backend.status()
+
+    async def forget(self, owner: str) -> None:
+        await self._backend.forget(owner)
+
+    async def close(self) -> None:
+        await self._backend.close()

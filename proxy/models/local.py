@@ -1,0 +1,87 @@
+"""Finds a local model's files, which may take a download, and starts its engine."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+
+from tapster.native.backend import Backend, ReportProgress
+from tapster.native.process.supervisor import LocalBackend
+from tapster.native.settings import EngineSpec, ModelSettings
+from tapster.proxy.config import Config, ModelEntry
+from tapster.proxy.models.files import gguf_names
+from tapster.proxy.models.files.locate import locate_model
+from tapster.proxy.models.files.other_tokenizer import OtherTokenizer, locate_tokenizer
+
+log = logging.getLogger(__name__)
+
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_FINDER_THREAD = "tapster-find-model"
+
+
+def is_downloading() -> bool:
+    return any(thread.name == _FINDER_THREAD for thread in threading.enumerate())
+
+
+class LocalSource:
+    def __init__(self, entry: ModelEntry, config: Config, cache_folder: Path | None) -> None:
+        self._entry, self._config, self._cache_folder = entry, config, cache_folder
+        self._spec: EngineSpec | None = None
+        self._tokenizer = OtherTokenizer()
+        model = entry.model or STARTER_MODEL
+        self.names: tuple[str, ...] = (
+            (entry.alias,) if entry.alias else (gguf_names.model_name(Path(model).name), model)
+        )
+
+    async def fetch(self) -> None:
+        if self._spec is None:
+            found: Future[None] = Future()
+            found.set_running_or_notify_cancel()
+            # A download cannot be interrupted, and a pool's thread would hold up the exit.
+            threading.Thread(
+                target=self._fetch_into, args=(found,), name=_FINDER_THREAD, daemon=True
+            ).start()
+            await asyncio.wrap_future(found)
+
+    def _fetch_into(self, found: Future[None]) -> None:
+        try:
+            self._spec = self._locate()
+        except Exception as error:
+            found.set_exception(error)
+        else:
+            found.set_result(None)
+
+    def _locate(self) -> EngineSpec:
+        entry, config = self._entry, self._config
+        if entry.model is None:
+            log.warning(
+                "No model was named, so Tapster runs %s. It is only a starter: for a better one, "
+                "add --model FILE.gguf or --model OWNER/REPO:Q4_K_M.",
+                STARTER_MODEL,
+            )
+        file = locate_model(entry.model or STARTER_MODEL, config.data_dir / "models")
+        self._tokenizer = locate_tokenizer(
+            entry.hf_pretrained_model_name_or_path, entry.hf_tokenizer_config_path
+        )
+        # The child knows only the engine's own types.
+        settings = ModelSettings(
+            **{name: getattr(entry, name) for name in ModelSettings.model_fields}
+        )
+        name = entry.alias or file.name
+        return EngineSpec(
+            file.path, name, settings, config.cache, self._cache_folder, self._tokenizer.file
+        )
+
+    async def open(self, report: ReportProgress, on_failure: Callable[[str], object]) -> Backend:
+        assert self._spec
+        backend, other = await LocalBackend.open(self._spec, report, on_failure), self._tokenizer
+        backend.info = replace(
+            backend.info,
+            chat_template=other.chat_template or backend.info.chat_template,
+            bos=other.bos or backend.info.bos,
+            eos=other.eos or backend.info.eos,
+        )
+        return backend

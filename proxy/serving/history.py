@@ -1,0 +1,90 @@
+"""What recent replies cost, for the log, the status page and the metrics."""
+
+import itertools
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from tapster.native.errors import TapsterError
+from tapster.native.events import Done
+from tapster.proxy.serving.metrics import Metrics
+from tapster.proxy.serving.reply import Reply
+
+log = logging.getLogger(__name__)
+
+_KEPT = 50
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who asked which model, and when by time.perf_counter."""
+
+    source: str
+    model: str
+    arrived: float
+
+
+@dataclass(frozen=True)
+class Record:
+    number: int
+    time: float
+    source: str
+    model: str
+    preset: str | None
+    done: Done | None
+    error: str | None
+    first_token_seconds: float | None
+    prompt: str | None
+
+
+class History:
+    def __init__(self, *, keeps_prompts: bool = False) -> None:
+        self.keeps_prompts = keeps_prompts
+        self.recent: deque[Record] = deque(maxlen=_KEPT)
+        self.metrics = Metrics()
+        self.finished = 0
+        self._numbers = itertools.count()
+        self.last_done: Done | None = None
+        self.last_prompt: str | None = None
+
+    def record(self, origin: Origin, reply: Reply, outcome: Done | TapsterError) -> None:
+        if reply.request.is_warmup:
+            return
+        done = outcome if isinstance(outcome, Done) else None
+        record = Record(
+            number=next(self._numbers),
+            time=time.time(),
+            source=origin.source,
+            model=origin.model,
+            preset=reply.preset,
+            done=done,
+            error=None if done else str(outcome),
+            first_token_seconds=reply.first_token_at and reply.first_token_at - origin.arrived,
+            prompt=reply.prompt_text if self.keeps_prompts else None,
+        )
+        self.recent.append(record)
+        self.metrics.count(record.model, done, record.first_token_seconds)
+        if done:
+            self.finished, self.last_done = self.finished + 1, done
+            log.info("%s Preset: %s.", _log_line(done), reply.preset or "none")
+        else:
+            # A remote server's own words may quote the prompt.
+            log.warning("A reply failed (%s). Its caller was told why.", type(outcome).__name__)
+
+
+def _log_line(done: Done) -> str:
+    usage = done.usage
+    line = (
+        f"Prompt of {usage.prompt_tokens} tokens: {usage.exact_tokens} exact, "
+        f"{usage.moved_tokens} moved, {usage.evaluated_tokens} evaluated in "
+        f"{usage.prompt_seconds:.2f} s. Reply of {usage.reply_tokens}"
+    )
+    if usage.seconds_per_reply_token:
+        line += f" at {1 / usage.seconds_per_reply_token:.1f} tokens/s"
+    line += f" ({done.finish})."
+    if done.cut_tokens:
+        line += f" The oldest {done.cut_tokens} tokens were cut to fit."
+    if usage.no_splice_reason:
+        line += f" Not spliced: {usage.no_splice_reason}."
+    return line

@@ -1,0 +1,23 @@
+"""What a page or a route may know of a configured model without loading it."""
+
+from dataclasses import dataclass
+
+from tapster.proxy.models.configured import ConfiguredModel
+
+
+@dataclass(frozen=True)
+class ModelState:
+    name: str
+    # Known once it has been loaded.
+    context: int | None
+    is_ready: bool
+    is_loading: bool
+    loaded_share: float | None
+    problem: str | None
+
+    @classmethod
+    def of(cls, model: ConfiguredModel) -> "ModelState":
+        context = model.info.context if model.info else None
+        return cls(
+            model.name, context, model.is_ready, model.is_loading, model.loaded_share, model.problem
+        )

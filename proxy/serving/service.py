@@ -1,0 +1,193 @@
+"""The one door to the models, for the routes, the chat page and the Python API."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+
+from tapster.native.backend import Status
+from tapster.native.cache.file_names import delete_owned
+from tapster.native.errors import RequestError, Unavailable
+from tapster.native.request import EngineRequest
+from tapster.presets.building.selection import Selection, select_preset
+from tapster.presets.files.library import Library
+from tapster.presets.request import Request
+from tapster.proxy.config import Config
+from tapster.proxy.models.configured import ConfiguredModel
+from tapster.proxy.models.loaded import LoadedModel
+from tapster.proxy.models.manager import ModelManager
+from tapster.proxy.serving.batch import Batch
+from tapster.proxy.serving.completion import Completion
+from tapster.proxy.serving.history import History, Origin
+from tapster.proxy.serving.model_state import ModelState
+from tapster.proxy.serving.reply import Reply
+
+MOST_OPEN_REQUESTS = 512
+_SEEDS = 2**32 - 1
+
+
+class Service:
+    def __init__(self, config: Config, cache_folder: Path | None) -> None:
+        """With no `cache_folder`, nothing is cached on disk."""
+        self.library = Library(config.data_dir)
+        self.history = History(keeps_prompts=config.show_prompts)
+        self.started = time.monotonic()
+        self._models = ModelManager(config, cache_folder)
+        self._cache_folder = cache_folder
+        self._running: dict[Completion, asyncio.Task[None]] = {}
+        self._starting = 0
+
+    async def complete(self, batch: Batch, source: str) -> Completion:
+        """Returns once the first replies have started. `source` says who asks, for Status."""
+        self._models.require_started()
+        if self.open_requests >= MOST_OPEN_REQUESTS:
+            raise Unavailable(
+                f"The queue is at its limit of {MOST_OPEN_REQUESTS} requests. Try again later."
+            )
+        self._starting += 1
+        try:
+            return await self._start(batch, source)
+        finally:
+            self._starting -= 1
+
+    async def _start(self, batch: Batch, source: str) -> Completion:
+        arrived, first = time.perf_counter(), batch.requests[0]
+        selection = await asyncio.to_thread(select_preset, first, self.library)
+        model = self._model_for(first, selection)
+        loaded = await self._models.acquire(model)
+        self._models.latest = model
+        replies = self._replies(loaded, batch, selection)
+        origin = Origin(source, model.name, arrived)
+        completion = Completion(replies, batch.size, origin, self.history)
+        window = 2 * loaded.info.parallel
+        try:
+            await completion.start_replies(window)
+        except BaseException:
+            completion.cancel()
+            raise
+        finally:
+            self._running[completion] = asyncio.create_task(self._run(completion, window, model))
+        return completion
+
+    def _model_for(self, request: Request, selection: Selection) -> ConfiguredModel:
+        # Frontends always send some model's name, so a preset's wins. On the page it is a choice.
+        if request.model and request.setup:
+            model = self._models.require(request.model, "This chat")
+        elif selection.preset and selection.model:
+            model = self._models.require(selection.model, f"The preset {selection.preset.label}")
+        else:
+            model = self._models.find(request.model) or self._models.configured[0]
+        if request.is_warmup and not (model.is_ready and model.is_local):
+            raise Unavailable("Only a local model that is loaded can warm its cache.")
+        return model
+
+    async def _replies(
+        self, model: LoadedModel, batch: Batch, selection: Selection
+    ) -> AsyncGenerator[Reply]:
+        batch_id = secrets.token_hex(8)
+        for number, request in enumerate(batch.requests):
+            try:
+                if number:
+                    selection = await asyncio.to_thread(select_preset, request, self.library)
+                prepared = await model.prepare(request, selection)
+                for choice in range(batch.n):
+                    engine_request = _for_batch(prepared.request, batch, batch_id, choice)
+                    generation = await model.generate(engine_request)
+                    if not request.is_warmup:
+                        self.history.last_prompt = generation.prompt_text
+                    yield Reply(prepared, generation)
+            except RequestError as error:
+                if len(batch.requests) > 1:
+                    error.args = (f"Prompt {number}: {error}",)
+                raise
+
+    async def _run(self, completion: Completion, window: int, model: ConfiguredModel) -> None:
+        try:
+            await completion.run(window)
+        finally:
+            del self._running[completion]
+            self._models.release(model)
+            completion.finished.set()
+
+    def model(self, name: str = "") -> AbstractAsyncContextManager[LoadedModel]:
+        """For counting tokens. Any unknown name means the latest, so that nothing is swapped."""
+        return self._models.using(name)
+
+    async def latest_model(self) -> LoadedModel:
+        """For its facts only, as it may have been unloaded."""
+        return await self._models.latest_loaded()
+
+    def model_states(self) -> list[ModelState]:
+        return [ModelState.of(model) for model in self._models.configured]
+
+    def model_state(self, name: str) -> ModelState:
+        """Any unknown name means the first."""
+        return ModelState.of(self._models.find(name) or self._models.configured[0])
+
+    async def model_statuses(self) -> list[tuple[ModelState, Status | None]]:
+        return [
+            (ModelState.of(model), await model.loaded.status() if model.loaded else None)
+            for model in self._models.configured
+        ]
+
+    @property
+    def open_requests(self) -> int:
+        return self._starting + len(self._running)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running
+
+    @property
+    def queued(self) -> int:
+        """Replies that no backend has begun."""
+        replies = [reply for completion in self._running for reply in completion.replies]
+        begun = [reply for reply in replies if not reply.is_queued]
+        asked = sum(completion.count for completion in self._running)
+        return self._models.waiting + asked - len(begun)
+
+    def metrics(self) -> bytes:
+        return self.history.metrics.exposition(self.queued, self.open_requests)
+
+    async def load(self) -> ModelState:
+        """Loads the first model that will load. Raises `StartupError` if none ever can."""
+        await self._models.start()
+        return ModelState.of(self._models.latest)
+
+    async def wait_until_loaded(self) -> None:
+        await self._models.started.wait()
+
+    def require_loaded(self) -> None:
+        self._models.require_started()
+
+    async def watch(self) -> None:
+        """Raises `StartupError` once the only model has stopped for good."""
+        await self._models.watch()
+
+    async def forget(self, owner: str) -> None:
+        """Deletes an owner's cache from memory and disk, for every model."""
+        for model in self._models.configured:
+            if model.loaded:
+                await model.loaded.forget(owner)
+        if self._cache_folder:
+            await asyncio.to_thread(delete_owned, self._cache_folder, owner)
+
+    async def close(self) -> None:
+        """Running replies end with the reason."""
+        await self._models.close()
+        await asyncio.gather(*self._running.values())
+
+
+def _for_batch(request: EngineRequest, batch: Batch, batch_id: str, choice: int) -> EngineRequest:
+    if batch.size == 1:
+        return request
+    sampling = request.sampling
+    if sampling.seed is not None:
+        # With one seed, a request's replies would all be the same.
+        sampling = sampling.model_copy(update={"seed": (sampling.seed + choice) % _SEEDS})
+    is_one_of_many = len(batch.requests) > 1
+    return request.model_copy(
+        update={"sampling": sampling, "batch": batch_id, "is_one_of_many": is_one_of_many}
+    )

@@ -1,0 +1,196 @@
+"""Each format's prompt, grammar and reader, against llama.cpp's copies of the models' templates."""
+
+import json
+import random
+
+import pytest
+
+from tapster.native.backend import ModelInfo
+from tapster.native.chat import ToolUse
+from tapster.native.events import Text, ToolCallPiece
+from tapster.native.sampling.grammar import Grammar
+from tapster.presets.families.chat_formats.named import chat_format
+from tapster.presets.families.chat_template import ChatTemplate
+from tapster.presets.families.tools.formats import FORMATS
+from tapster.presets.families.tools.grammar import tool_constraint
+from tapster.presets.families.tools.reader import CallReader
+from tapster.proxy.dialects import chats
+from tests.support.llama_source import llama_source
+
+CITY = {
+    "city": {"type": "string", "description": "Where", "maxLength": 12},
+    "unit": {"enum": ["c", "f"], "description": "Scale"},
+}
+TOOLS = chats.read_tools({
+    "functions": [
+        {"name": "weather", "description": "Tells it.", "parameters": {"properties": CITY, "required": ["city"]}},
+        {"name": "weather_now", "description": "No parameters.", "parameters": {"properties": {}}},
+    ]
+}).tools  # fmt: skip
+ARGS = '{"city": "Oslo"}'
+CALL = {"id": "abcDEF123", "function": {"name": "weather", "arguments": ARGS}}
+ROUND = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Cold?"},
+    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "abcDEF123", "content": "3"},
+]
+NAMESPACE = (
+    "// Supported function definitions that should be called when necessary.\n"
+    "namespace functions {\n\n// Tells it.\ntype weather = (_: {\n// Where\ncity: string,\n"
+    '// Scale\nunit?: "c" | "f",\n}) => any;\n\n'
+)
+HERMES = f'<tool_call>\n{{"name": "weather", "arguments": {ARGS}}}\n</tool_call>'
+# A template or a chat_format; its call format; and what its prompt holds, in order, to its end.
+PROMPTS = {
+    "Qwen-Qwen2.5": ("hermes", '<tools>\n{"type": "function", "function": {"name": "weather"', HERMES, "user\n<tool_response>\n3\n</tool_response><|im_end|>\n<|im_start|>assistant\n"),
+    "Qwen-Qwen3-0": ("hermes", "<tools>", HERMES, "<|im_start|>assistant\n"),
+    "NousResearch-Hermes-2": ("hermes", "<tools>", HERMES, "tool\n<tool_response>\n3", "<|im_start|>assistant\n"),
+    "meta-llama-Llama-3.1": ("llama-3", "Environment: ipython\n", '"name": "weather"', f'{{"name": "weather", "parameters": {ARGS}}}<|eot_id|>', 'ipython<|end_header_id|>\n\n"3"', "assistant<|end_header_id|>\n\n"),
+    "mistralai-Mistral-Nemo": ("mistral-nemo", "[AVAILABLE_TOOLS][", "Cold?", f'[TOOL_CALLS][{{"name": "weather", "arguments": {ARGS}, "id": "abcDEF123"}}]</s>', '[TOOL_RESULTS]{"content": 3, "call_id": "abcDEF123"}[/TOOL_RESULTS]'),
+    "Mistral-Small-3.2": ("mistral", "[AVAILABLE_TOOLS]", f"[TOOL_CALLS]weather[CALL_ID]abcDEF123[ARGS]{ARGS}", "[TOOL_RESULTS]abcDEF123[TOOL_CONTENT]3[/TOOL_RESULTS]"),
+    "mistralai-Ministral-3": ("mistral", "[AVAILABLE_TOOLS]", f"[TOOL_CALLS]weather[ARGS]{ARGS}", "[TOOL_RESULTS]3[/TOOL_RESULTS]"),
+    "meetkai-functionary-medium-v3.2": ("functionary-v3", "type weather = (_: {", f">>>weather\n{ARGS}<|eot_id|>", "tool<|end_header_id|>\n\n3", "\n\n>>>"),
+    "functionary-v2": ("functionary-v2", f"<|from|>system\n<|recipient|>all\n<|content|>{NAMESPACE}", "when necessary\n<|from|>system", f"Cold?\n<|from|>assistant\n<|recipient|>weather\n<|content|>{ARGS}<|stop|>\n<|from|>weather\n<|recipient|>all\n<|content|>3\n<|from|>assistant\n<|recipient|>"),
+    "functionary-v1": ("functionary-v1", f"system:\n{NAMESPACE}", "when necessary<|END_OF_SYSTEM|>\n", f"user:\nCold?<|END_OF_USER|>\nassistant:\n<|START_OF_FUNCTION_CALL|>weather:\n{ARGS}<|END_OF_FUNCTION_CALL|>\nfunction name=weather:\n3<|END_OF_FUNCTION_RESULT|>\nassistant:\n"),
+    "functionary": ("functionary", "  type weather = (_: {\n    // Where\n    city: string,", "} // namespace functions\n\nsystem:\nA chat", f"user:\n</s>Cold?</s>\nassistant to=functions.weather:\n{ARGS}</s>\nfunction name=functions.weather:\n3\nassistant"),
+    "chatml-function-calling": ("generic", "Be brief.\n\nYou have access to the following functions:\n\nfunctions.weather:\nTells it.\n{", f"assistant\nfunctions.weather:\n{ARGS}<|im_end|>", "returned:\n3<|im_end|>\n<|im_start|>assistant\n"),
+    "google-gemma-2": ("generic", "functions.weather:", ARGS, "3<end_of_turn>\n<start_of_turn>model\n"),
+    "Qwen3-Coder": ("generic", "functions.weather:", ARGS, "<|im_start|>assistant\n"),
+}  # fmt: skip
+TRICKY = '{"city": "}\\"\\\\{"}'
+# What a model writes for "Hm." and two calls; where a format allows less, as much as it does.
+REPLIES = {
+    "hermes": f'Hm.\n\n<tool_call>\n{{"name": "weather", "arguments": {TRICKY}}}\n</tool_call>\n<tool_call>\n{{"name": "weather_now", "arguments": {{}}}}\n</tool_call>',
+    "mistral-nemo": f'Hm.[TOOL_CALLS][{{"name": "weather", "arguments": {TRICKY}, "id": "abcDEF123"}}, {{"name": "weather_now", "arguments": {{}}}}]',
+    "mistral": f"Hm.[TOOL_CALLS]weather[CALL_ID]abcDEF123[ARGS]{TRICKY}[TOOL_CALLS]weather_now[ARGS]{{}}",
+    "llama-3": f'<|python_tag|>{{"name": "weather", "parameters": {TRICKY}',
+    "functionary-v3": f"all\nHm.>>>weather\n{TRICKY}>>>weather_now\n{{}}",
+    "functionary-v2": f"all\n<|content|>Hm.\n<|from|>assistant\n<|recipient|>weather\n<|content|>{TRICKY}\n<|from|>assistant\n<|recipient|>weather_now\n<|content|>{{}}<|stop|>",
+    "functionary-v1": f"Hm.\n<|START_OF_FUNCTION_CALL|>weather:\n{TRICKY}",
+    "functionary": f" to=functions.weather:\n{TRICKY}",
+    "generic": f"message:\nHm.\nfunctions.weather:\n{TRICKY}\nfunctions.weather_now:\n{{}}",
+}  # fmt: skip
+
+
+@pytest.fixture
+def template(sandbox):
+    def make(name):
+        files = sorted((llama_source() / "models/templates").glob(f"{name}*"))
+        source, named = (files[0].read_text("utf-8"), None) if files else (None, chat_format(name))
+        return ChatTemplate(ModelInfo("m", 512, 1, source, "<s>", "</s>", ()), sandbox, named)
+
+    return make
+
+
+@pytest.mark.parametrize("name", PROMPTS)
+def test_a_round_is_laid_out_as_the_family_expects(template, name):
+    made, (form, *parts) = template(name), PROMPTS[name]
+    other = {"id": "call_with_a_long_id", "function": {"name": "weather_now", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": other["id"], "content": "Now it hails."}
+    parallel = [*ROUND[:2], {"role": "assistant", "tool_calls": [CALL, other]}, ROUND[3], result]
+
+    rest = prompt = made.render(chats.messages(ROUND), {}, TOOLS)
+
+    assert made.call_format.name == form
+    for part in parts:
+        assert part in rest, prompt
+        rest = rest.partition(part)[2]
+    assert rest == "" and "Be brief." in prompt
+    assert "Now it hails." in made.render(chats.messages(parallel), {}, TOOLS)
+    assert made.render(chats.messages(ROUND[:2]), {}).endswith(
+        FORMATS[form].text_start * (form != "generic")
+    )
+
+
+def read(form, pieces):
+    reader = CallReader(FORMATS[form], TOOLS, text_is_free=True)
+    parts = [part for piece in pieces for part in reader.feed(Text(piece, ()))] + reader.flush()
+    calls = [part for part in parts if isinstance(part, ToolCallPiece)]
+    whole = [
+        (head.name, "".join(call.arguments for call in calls if call.index == head.index))
+        for head in calls
+        if head.name
+    ]
+    return "".join(part.text for part in parts if isinstance(part, Text)), whole, reader.is_cut
+
+
+def accepts(vocabulary, constraint, text):
+    grammar = Grammar(constraint, vocabulary)
+    for token in [*text.encode(), vocabulary.eos]:
+        if not grammar._allowed[token]:
+            return False
+        grammar.accept(token)
+    return True
+
+
+def constraint_of(form, *, may_think=False, is_open=False, **fields):
+    return tool_constraint(
+        ToolUse(tools=TOOLS, **fields),
+        None,
+        FORMATS[form],
+        (),
+        may_think=may_think,
+        is_open=is_open,
+    )
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_reply_reads_alike_however_it_is_split_and_no_cut_leaks_markup(form):
+    reply = REPLIES[form]
+    text = "Hm." * ("Hm." in reply)
+    calls = [("weather", TRICKY), ("weather_now", "{}")][: 1 + ("_now" in reply)]
+
+    for pieces in [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply) + 1))]:
+        assert read(form, pieces) == (text, calls, False)
+    for at in range(reply.index("weather"), len(reply)):
+        cut_text, cut_calls, is_cut = read(form, [reply[:at]])
+        assert cut_text.strip() == text
+        assert is_cut == (cut_calls != calls[: len(cut_calls)])
+    for plain in ("No call <tool {x} >> [TOOL", "", "{}"):
+        assert read(form, list(FORMATS[form].text_start + plain)) == (plain, [], False)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_grammar_takes_what_the_family_writes_and_no_wrong_call(rig, form):
+    vocabulary, reply, auto = rig().vocabulary, REPLIES[form], constraint_of(form)
+    text = FORMATS[form].text_start + "Just words."
+
+    assert accepts(vocabulary, auto, reply) and accepts(vocabulary, auto, text)
+    assert not accepts(vocabulary, auto, reply.replace("weather", "storm"))
+    assert not accepts(vocabulary, auto, reply.replace("city", "town"))
+    assert not accepts(vocabulary, constraint_of(form, tool_choice="required"), text)
+    assert accepts(vocabulary, constraint_of(form, parallel_calls=False), reply) == (
+        "_now" not in reply
+    )
+    if none := constraint_of(form, tool_choice="none"):
+        assert accepts(vocabulary, none, text) and not accepts(vocabulary, none, reply)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_thought_may_come_first_and_may_mention_the_markup(rig, choice):
+    vocabulary, thought = rig().vocabulary, "Use <tool_call> here.</think>\n\n"
+
+    for is_open in (False, True):
+        constraint = constraint_of("hermes", tool_choice=choice, may_think=True, is_open=is_open)
+        assert accepts(vocabulary, constraint, "<think>" * (not is_open) + thought + HERMES)
+        assert accepts(vocabulary, constraint, HERMES) != is_open
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_whatever_a_model_writes_under_the_grammar_is_a_valid_call(rig, form):
+    engine, chance = rig(), random.Random(form)
+    for _ in range(4):
+        constraint = constraint_of(form, tool_choice="required")
+        reply = engine.complete(
+            "Go", 1500, constraint=constraint, sampling={"seed": chance.randrange(99)}
+        )
+
+        text, calls, _ = read(
+            form, [event.text for event in reply.events if isinstance(event, Text)]
+        )
+
+        assert text == "" and calls and reply.done.finish == "eos"
+        for name, arguments in calls:
+            keys = json.loads(arguments).keys()
+            assert {"city"} <= keys <= CITY.keys() if name == "weather" else not keys

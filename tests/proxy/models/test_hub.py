@@ -1,0 +1,176 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from tapster.native.errors import StartupError
+from tapster.proxy.models.files.locate import locate_model
+from tests.proxy.models.test_convert import tokenizer_json, write_checkpoint
+from tests.support.stand_in_hub import StandInHub
+
+PARTS = [f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
+FILES = ["m-Q2_K.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf", "m[1]-Q6_K.gguf", *PARTS]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = StandInHub()
+    hub.repos["owner/m-GGUF"] = {name: b"GGUF" + name.encode() for name in FILES}
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    yield hub
+    hub.stop()
+
+
+def publish_checkpoint(hub, folder, **changes):
+    write_checkpoint(folder, shards=2, **changes)
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    hub.repos["owner/Tiny"] = files | {"consolidated.safetensors": b"x", "README.md": b"y"}
+    return sorted(files)
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"), [("", ["m-Q4_K_M.gguf"]), (":q6_k", ["m[1]-Q6_K.gguf"]), (":Q8_0", PARTS)]
+)
+def test_only_the_chosen_quant_is_downloaded_and_only_once(hub, tmp_path, quant, files):
+    found = locate_model(f"owner/m-GGUF{quant}", tmp_path)
+
+    assert sorted(hub.downloads) == files
+    assert found.path.as_posix().endswith(files[0])
+    assert found.path.read_bytes() == hub.repos["owner/m-GGUF"][files[0]]
+
+    hub.requests.clear()
+    assert locate_model(f"owner/m-GGUF{quant}", tmp_path) == found
+    assert hub.requests == []
+
+
+def test_a_download_shows_its_progress(hub, tmp_path):
+    hub.repos["owner/m-GGUF"]["m-Q4_K_M.gguf"] = b"GGUF".ljust(3_000_000)
+    script = (
+        "import pathlib, sys\n"
+        "from tapster.proxy.models.files.locate import locate_model\n"
+        "sys.stderr.isatty = lambda: True\n"
+        "locate_model('owner/m-GGUF', pathlib.Path())"
+    )
+    env = os.environ | hub.environment(tmp_path) | {"HF_HUB_DISABLE_PROGRESS_BARS": "0"}
+
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=env, capture_output=True, check=True
+    )
+
+    assert b"100%" in result.stderr
+    assert b"3.00MB" in result.stderr
+
+
+def test_a_downloaded_quant_does_not_become_the_default(hub, tmp_path):
+    locate_model("owner/m-GGUF:Q2_K", tmp_path)
+
+    assert locate_model("owner/m-GGUF", tmp_path).name == "m-Q4_K_M"
+
+
+def test_old_and_new_downloads_start_offline_after_the_repo_changed(hub, tmp_path):
+    old = locate_model("owner/m-GGUF:Q2_K", tmp_path)
+    hub.repos["owner/m-GGUF"]["m-Q5_0.gguf"] = b"GGUF new"
+    new = locate_model("owner/m-GGUF:Q5_0", tmp_path)
+    hub.requests.clear()
+
+    assert locate_model("owner/m-GGUF:Q2_K", tmp_path) == old
+    assert locate_model("owner/m-GGUF:Q5_0", tmp_path) == new
+    assert hub.requests == []
+
+
+def test_a_file_that_another_program_fetched_is_used(hub, tmp_path):
+    path = hf_hub_download("owner/m-GGUF", "m-Q2_K.gguf")
+    hub.requests.clear()
+
+    assert str(locate_model("owner/m-GGUF:Q2_K", tmp_path).path) == path
+    assert hub.requests == []
+
+
+def test_a_download_that_is_cut_short_gives_a_remedy_and_is_not_taken_for_the_model(hub, tmp_path):
+    hub.cut_short.add("m-Q2_K.gguf")
+    with pytest.raises(StartupError, match="Check your connection"):
+        locate_model("owner/m-GGUF:Q2_K", tmp_path)
+    hub.cut_short.clear()
+
+    found = locate_model("owner/m-GGUF:Q2_K", tmp_path)
+
+    assert found.path.read_bytes() == hub.repos["owner/m-GGUF"]["m-Q2_K.gguf"]
+
+
+def test_an_interrupted_split_download_is_finished(hub, tmp_path):
+    hf_hub_download("owner/m-GGUF", PARTS[0])
+
+    locate_model("owner/m-GGUF:Q8_0", tmp_path)
+
+    assert hub.downloads == PARTS
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("owner/typo", "no such repo.*spelling"),
+        ("owner/gated", "gated.*HF_TOKEN"),
+        ("owner/m-GGUF:Q4_K", "(?s)has no Q4_K.*owner/m-GGUF:Q4_K_M"),
+        ("owner/half", f"lacks {PARTS[1]}"),
+        ("owner/pickle", "use a GGUF"),
+    ],
+)
+def test_a_repo_that_cannot_serve_gives_a_remedy(hub, tmp_path, name, message):
+    hub.repos["owner/gated"] = {"m.gguf": b"GGUF"}
+    hub.gated.add("owner/gated")
+    hub.repos["owner/half"] = {PARTS[0]: b"GGUF"}
+    hub.repos["owner/pickle"] = {"config.json": b"{}", "pytorch_model.bin": b"x"}
+
+    with pytest.raises(StartupError, match=message):
+        locate_model(name, tmp_path)
+    assert hub.downloads == []
+
+
+def test_without_a_network_a_downloaded_model_starts_and_another_gives_a_remedy(hub, tmp_path):
+    found = locate_model("owner/m-GGUF", tmp_path)
+    hub.stop()
+
+    assert locate_model("owner/m-GGUF", tmp_path) == found
+    with pytest.raises(StartupError, match="Check your connection"):
+        locate_model("owner/m-GGUF:Q2_K", tmp_path)
+
+
+def test_a_llama_repo_is_downloaded_and_converted_once(hub, tmp_path):
+    files = publish_checkpoint(hub, tmp_path / "source")
+
+    found = locate_model("owner/Tiny", tmp_path / "models")
+    written = found.path.stat().st_mtime_ns
+
+    assert (found.name, found.path.parent) == ("Tiny", tmp_path / "models")
+    assert found.path.read_bytes().startswith(b"GGUF")
+    assert sorted(hub.downloads) == files
+
+    hub.requests.clear()
+    assert locate_model("owner/Tiny", tmp_path / "models").path.stat().st_mtime_ns == written
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("quant", "changes", "reason"),
+    [
+        ("", {"architectures": ["Gemma3ForCausalLM"]}, "Gemma3ForCausalLM"),
+        ("", {"tokenizer": tokenizer_json("unknown")}, "tokenizer"),
+        (":Q4_K_M", {}, "only to Q8_0"),
+    ],
+)
+def test_a_refusal_comes_before_the_weights_are_downloaded(hub, tmp_path, quant, changes, reason):
+    publish_checkpoint(hub, tmp_path / "source", **changes)
+
+    with pytest.raises(StartupError, match=f"{reason}.*use a GGUF"):
+        locate_model(f"owner/Tiny{quant}", tmp_path / "models")
+    assert [file for file in hub.downloads if file.endswith(".safetensors")] == []
