@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.traces import BUILT_IN, CONTEXT, Turn, read_trace, trace_names
-from tapster.native.libllama.library import VERSION
+from tapster.native.pinned import COMMIT
 from tests.support.llama_source import WORK_DIR
 from tests.support.models import smol_model
 from tests.support.rig import Rig, mean_kl
@@ -30,7 +30,7 @@ class Drift:
         return Rig(self._model, {"ram_mib": 2048}, **self._settings)
 
     def _path(self, prompt: list[int]) -> Path:
-        key = repr((VERSION, self._model.name, self._settings["cache_type_k"], prompt))
+        key = repr((COMMIT, self._model.name, self._settings["cache_type_k"], prompt))
         return _REFERENCES / f"{hashlib.sha256(key.encode()).hexdigest()}.npz"
 
     def reference(self, rig: Rig, prompt: list[int]) -> tuple[list[int], np.ndarray]:

@@ -9,6 +9,7 @@ from tapster.native.libllama.library import api
 from tapster.native.libllama.samplers import Candidates
 from tapster.native.request import Sampling
 from tapster.native.sampling.sampler import Sampler
+from tests.support.llama_source import llama_library
 
 VOCABULARY = 131_000
 _HISTORY = 4096
@@ -65,4 +66,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    llama_library()
     main()

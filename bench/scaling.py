@@ -14,6 +14,7 @@ from tapster.native.events import Done
 from tapster.native.request import EngineRequest, Sampling
 from tapster.native.settings import EngineSpec, ModelSettings
 from tapster.proxy.api import open_model
+from tests.support.llama_source import llama_library
 from tests.support.models import smol_model
 from tests.support.server import ServerProcess, tapster
 from tests.support.tiny_models import write_tiny_model
@@ -85,7 +86,9 @@ class _Ending(Future[Done]):
 def process_boundary(folder: Path) -> None:
     """The same engine on a thread of this process, and behind its pipe and the service."""
     path = smol_model()
-    engine = Engine(EngineSpec(path, "smol", ModelSettings(ctx_size=512)), lambda _: None)
+    engine = Engine(
+        EngineSpec(path, "smol", ModelSettings(ctx_size=512), llama_library()), lambda _: None
+    )
     sampling = Sampling(top_k=40, top_p=0.95, min_p=0.05, temperature=0.8, ban_eos=True)
 
     def inside() -> float:

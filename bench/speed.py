@@ -16,7 +16,8 @@ import psutil
 from bench.peer import llama_server, program
 from bench.replay import first_token
 from bench.traces import read_trace
-from tapster.native.loading.hardware import MIB, default_threads
+from tapster.native.loading.hardware import default_threads
+from tapster.native.memory import MIB
 from tests.support.models import smol_model
 from tests.support.server import ServerProcess, events, tapster
 
@@ -67,7 +68,7 @@ def _report(label: str, peer: float, ours: float, ratio: str) -> None:
     print(f"| {label} | {peer:.0f} | {ours:.0f} | {ratio} |", flush=True)
 
 
-def _compare(
+def compare(
     label: str, clients: list[Client], measure: Callable[[Client], Figures], rounds: int
 ) -> None:
     """The servers take turns at going first. The ratio is the median of the rounds' own."""
@@ -114,11 +115,11 @@ def main() -> None:
             client.server.post("/v1/chat/completions", messages=messages, max_tokens=4)
         print("| | llama-server | Tapster | ratio or difference |\n|---|---|---|---|")
         _compare_memory("after one chat request", clients)
-        _compare("", clients, Client.alone, options.rounds)
-        _compare(", four streams in total", clients, Client.four_at_once, options.rounds)
+        compare("", clients, Client.alone, options.rounds)
+        compare(", four streams in total", clients, Client.four_at_once, options.rounds)
         for client in clients * 20:
             first_token(client.server, client.new_prompt(256))
-        _compare(" after 20 other chats", clients, Client.alone, options.rounds)
+        compare(" after 20 other chats", clients, Client.alone, options.rounds)
         _compare_memory(f"at the end, with a {CACHE_MIB} MiB cache", clients)
         swipes = []
         for client in clients:

@@ -76,6 +76,10 @@ class Backend(TokenCounter, Protocol):
     def failure(self) -> str | None:
         """Why it has stopped for good, if it has."""
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the model's file has changed since it was loaded."""
+
     async def start(self, request: EngineRequest) -> Generation:
         """Queue a request, or raise `RequestError`."""
 

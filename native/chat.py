@@ -39,7 +39,7 @@ class Message(Frozen):
 class ToolUse(Frozen):
     """The tools that a request offers, and what the model may do with them."""
 
-    tools: tuple[Tool, ...] = ()
+    tools: Annotated[tuple[Tool, ...], Field(max_length=1024)] = ()
     tool_choice: Literal["none", "auto", "required"] = "auto"
     # With "required", the only tool that may be called.
     named_tool: str = ""

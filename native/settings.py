@@ -1,10 +1,11 @@
 """How a model is loaded and how much the cache may keep. Names follow llama-server's flags."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tapster.native.request import CacheMode
 
@@ -19,6 +20,20 @@ def _as_word(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _as_switch_word(value: Any) -> Any:
+    word = _as_word(value)
+    spellings = {
+        "1": "on",
+        "true": "on",
+        "enabled": "on",
+        "0": "off",
+        "false": "off",
+        "disabled": "off",
+        "-1": "auto",
+    }
+    return spellings.get(str(word), word)
+
+
 def _as_layers(value: Any) -> Any:
     return "all" if value in (-1, "-1") else _as_word(value)
 
@@ -31,6 +46,39 @@ def as_list(value: Any) -> Any:
     return [text for item in items if (text := str(item).strip())]
 
 
+def _as_numbers(value: Any) -> Any:
+    """One number, a list, or text with commas, slashes or spaces between them."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [part for item in items for part in re.split(r"[,/\s]+", str(item)) if part]
+
+
+def _as_overrides(value: Any) -> Any:
+    """A comma parts two rules only after a place, since a pattern may hold commas too."""
+    items = [value] if isinstance(value, str) else value
+    if not (isinstance(items, list | tuple) and all(isinstance(item, str) for item in items)):
+        return value
+    rules = (rule for item in items for rule in re.findall(r"[^,][^=]*(?:=[^,]*)?", item))
+    return [rule.strip() for rule in rules if rule.strip()]
+
+
+def _checked_override(rule: str) -> str:
+    pattern, _, place = rule.rpartition("=")
+    if not (pattern and place):
+        raise ValueError(f"write {rule!r} as PATTERN=PLACE, such as exps=CPU")
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is no regular expression: {error}") from error
+    return rule
+
+
+# llama.cpp's own limit.
+MOST_GPUS = 16
+PerGpu = Annotated[
+    tuple[Annotated[float, Field(ge=0, le=1e9)], ...],
+    Field(max_length=MOST_GPUS),
+    BeforeValidator(_as_numbers),
+]
 Word = BeforeValidator(_as_word)
 CacheType = Annotated[
     Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"], Word
@@ -68,9 +116,23 @@ class ModelSettings(Settings):
         Annotated[int, Field(ge=0, le=100_000)] | Literal["auto", "all"],
         BeforeValidator(_as_layers),
     ] = "auto"
+    device: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    split_mode: Annotated[Literal["none", "layer", "row", "tensor"], Word] = "layer"
+    main_gpu: Annotated[int, Field(ge=0, lt=MOST_GPUS)] = 0
+    tensor_split: PerGpu = ()
+    gpu_memory: PerGpu = ()
+    fit_target: PerGpu = (1024,)
+    cpu_moe: bool = False
+    n_cpu_moe: Annotated[int, Field(ge=0, le=100_000)] = 0
+    override_tensor: Annotated[
+        tuple[Annotated[str, AfterValidator(_checked_override)], ...],
+        BeforeValidator(_as_overrides),
+    ] = ()
+    mmap: bool = True
+    mlock: bool = False
     batch_size: TokenCount = 512
     ubatch_size: TokenCount = 512
-    flash_attn: Annotated[Literal["auto", "on", "off"], Word] = "auto"
+    flash_attn: Annotated[Literal["auto", "on", "off"], BeforeValidator(_as_switch_word)] = "auto"
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"
     kv_offload: bool = True
@@ -114,6 +176,8 @@ class EngineSpec:
     path: Path
     name: str
     settings: ModelSettings
+    # The folder that holds the build of llama.cpp.
+    library: Path
     cache: CacheSettings = field(default_factory=CacheSettings)
     cache_folder: Path | None = None
     tokenizer: TokenizerFile | None = None

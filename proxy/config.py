@@ -62,6 +62,7 @@ class ModelEntry(ModelSettings):
     chat_format: Annotated[str, Word, AfterValidator(_known_format)] | None = None
     hf_pretrained_model_name_or_path: str | None = None
     hf_tokenizer_config_path: str | None = None
+    chat_template_file: str | None = None
     defaults: Annotated[dict[str, Any], AfterValidator(_checked_sampling)] = Field(
         default_factory=dict
     )
@@ -83,6 +84,11 @@ class Config(Settings):
     allowed_origins: Names = ()
     show_prompts: bool = False
     data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("tapster", False))
+    llama_build: Annotated[Literal["auto", "cuda", "vulkan", "metal", "cpu", "source"], Word] = (
+        "auto"
+    )
+    llama_dir: Path | None = None
+    llama_mirror: Annotated[str, AfterValidator(_address)] | None = None
     cache: CacheSettings = CacheSettings()
     models: tuple[ModelEntry, ...] = ()
 
@@ -114,6 +120,13 @@ class Config(Settings):
 
 
 _TABLES: dict[str, type[Settings]] = {"cache": CacheSettings, "models": ModelEntry}
+KOBOLD_SUFFIXES = (".kcpps", ".kcppt")
+_PATH_KEYS = (
+    "model",
+    "hf_pretrained_model_name_or_path",
+    "hf_tokenizer_config_path",
+    "chat_template_file",
+)
 # A flag's name is its key's, except for these.
 CACHE_FLAGS = {
     "cache_mode": "mode",
@@ -132,6 +145,8 @@ def load_config(path: Path | None, flags: dict[str, Any]) -> Config:
     for name, value in flags.items():
         if name in CACHE_FLAGS:
             cache[CACHE_FLAGS[name]] = value
+        elif name == "defaults" and isinstance(value, dict):
+            first[name] = first.get(name, {}) | value
         else:
             (first if name in ModelEntry.model_fields else table)[name] = value
     for flag, rival in (("rope_scale", "rope_freq_scale"), ("rope_freq_scale", "rope_scale")):
@@ -155,6 +170,10 @@ def load_config(path: Path | None, flags: dict[str, Any]) -> Config:
 def _read(path: Path) -> Config:
     try:
         text = path.read_text(encoding="utf-8-sig")
+        if path.suffix.lower() in KOBOLD_SUFFIXES:
+            raise StartupError(
+                f"{path} holds KoboldCpp's flags, which only the tapster command reads."
+            )
         is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
         table = llama_cpp_config.translate(text, path) if is_json else tomllib.loads(text)
         config = Config.model_validate(table)
@@ -177,14 +196,17 @@ def _relative_to(config: Config, folder: Path) -> Config:
         entry.model_copy(
             update={
                 key: str(folder / name)
-                for key in ("model", "hf_pretrained_model_name_or_path", "hf_tokenizer_config_path")
+                for key in _PATH_KEYS
                 if (name := getattr(entry, key)) and os.path.exists(folder / name)
             }
         )
         for entry in config.models
     )
     data_dir = folder / config.data_dir.expanduser()
-    return config.model_copy(update={"models": models, "data_dir": data_dir})
+    llama_dir = config.llama_dir and folder / config.llama_dir.expanduser()
+    return config.model_copy(
+        update={"models": models, "data_dir": data_dir, "llama_dir": llama_dir}
+    )
 
 
 def _table_and_key(problem: ErrorDetails) -> tuple[str, str]:
@@ -215,4 +237,8 @@ def _explain_flag(problem: ErrorDetails) -> str:
     table, key = _table_and_key(problem)
     if table == "cache":
         key = next(flag for flag, name in CACHE_FLAGS.items() if name == key)
-    return f"--{key.replace('_', '-')}: {problem['msg']}." if key else f"{problem['msg']}."
+    return (
+        f"--{key.replace('_', '-')}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
+        if key
+        else f"{problem['msg']}."
+    )

@@ -60,6 +60,11 @@ _MODEL_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "rope_scaling_type": ("rope_scaling", _among(_ROPE_SCALING)),
     "offload_kqv": ("kv_offload", forms.switch),
     "flash_attn": ("flash_attn", forms.switch),
+    "use_mmap": ("mmap", forms.switch),
+    "use_mlock": ("mlock", forms.switch),
+    "main_gpu": ("main_gpu", _as_is),
+    "tensor_split": ("tensor_split", _as_is),
+    "split_mode": ("split_mode", _among({0: "none", 1: "layer", 2: "row", 3: "tensor"})),
     "type_k": ("cache_type_k", _among(_GGML_TYPES)),
     "type_v": ("cache_type_v", _among(_GGML_TYPES)),
 }
@@ -68,8 +73,7 @@ _DEFAULTS = {"last_n_tokens_size": "repeat_last_n", "chat_template_kwargs": "cha
 _AS_TAPSTER_IS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("logits_all", "mul_mat_q", "verbose", "cache"), (True, False)),
     **dict.fromkeys(("interrupt_requests", "disable_ping_events", "embedding"), (False,)),
-    **dict.fromkeys(("vocab_only", "use_mlock", "numa", "main_gpu"), (False,)),
-    **dict.fromkeys(("use_mmap", "split_mode"), (True,)),
+    **dict.fromkeys(("vocab_only", "numa"), (False,)),
     "seed": (-1, "-1", 2**32 - 1),
 }
 # Going on without these would give other answers, or serve in the clear.

@@ -3,8 +3,14 @@ from functools import cache
 
 import pytest
 
+from tests.support.llama_source import llama_library
 from tests.support.rig import Rig
 from tests.support.tiny_models import LAYERS, write_tiny_model
+
+
+def pytest_sessionstart():
+    # Before anything is captured, so that a first run shows the compiler's progress.
+    llama_library()
 
 
 @pytest.fixture(scope="session")

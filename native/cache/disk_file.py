@@ -1,6 +1,5 @@
 """An entry as a file: an uncompressed zip, whose checksums guard every block that is read."""
 
-import os
 import tempfile
 import zipfile
 from concurrent.futures import Future, wait
@@ -13,6 +12,7 @@ from pydantic import BaseModel
 from tapster.native.cache.blocks import Block, Extent, RamBlock
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.file_names import PARTIAL_SUFFIX
+from tapster.native.replacing import move_into_place
 
 _HEADER = "entry.json"
 # What zipfile raises on damage depends on the byte that was hit.
@@ -84,7 +84,7 @@ def write_file(path: Path, header: Header, blocks: list[Block]) -> None:
             archive.writestr(_HEADER, header.model_dump_json())
             for number, block in enumerate(blocks):
                 archive.writestr(str(number), block.load().data.data)
-        os.replace(partial, path)
+        move_into_place(Path(partial), path)
     finally:
         Path(partial).unlink(missing_ok=True)
 

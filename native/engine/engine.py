@@ -42,6 +42,10 @@ class Engine:
         self._thread.start()
         loaded = loading.result()
         self._cache = loaded.cache
+        placement = loaded.fit.placement
+        self.facts = (
+            ("Layers on the GPU", f"{sum(placement.layers)} of {loaded.fit.total_layers}"),
+        )
         self._vocabulary = vocabulary = loaded.vocabulary
         self.info = ModelInfo(
             name=spec.name,

@@ -9,24 +9,22 @@ import numpy as np
 
 from tapster.native.arrays import Bytes, Logits, Tokens
 from tapster.native.errors import EngineError, StartupError
+from tapster.native.libllama import bindings, breakdown
+from tapster.native.libllama.devices import Gpu
 from tapster.native.libllama.library import api, take_errors
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.padding import Padding
+from tapster.native.memory import MemoryUse
 from tapster.native.settings import ModelSettings
 
-_GGML_TYPES = {
-    "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20,
-    "bf16": 30,
-}  # fmt: skip
-_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
-_ROPE_SCALING = {None: -1, "none": 0, "linear": 1, "yarn": 2}
+_GGML_TYPES = bindings.ENUMS["GGML_TYPE"]
+_FLASH_ATTENTION = {"auto": "auto", "off": "disabled", "on": "enabled"}
 _PASSED_THROUGH = (
     "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor",
     "yarn_beta_fast", "yarn_beta_slow",
 )  # fmt: skip
 _END = -1
 _ABORTED = 2
-_WHOLE_STATE, _PARTIAL_STATE = 0, 1
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,15 @@ def _parameters(settings: ModelSettings, cells: int, sequences: int) -> Any:
     params.n_outputs_max = sequences
     params.n_threads = settings.threads
     params.n_threads_batch = settings.threads_batch or settings.threads
-    params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attn]
+    params.flash_attn_type = bindings.ENUMS["LLAMA_FLASH_ATTN_TYPE"][
+        _FLASH_ATTENTION[settings.flash_attn]
+    ]
     params.type_k = _GGML_TYPES[settings.cache_type_k]
     params.type_v = _GGML_TYPES[settings.cache_type_v]
     params.offload_kqv, params.swa_full = settings.kv_offload, settings.swa_full
-    params.rope_scaling_type = _ROPE_SCALING[settings.rope_scaling]
+    params.rope_scaling_type = bindings.ENUMS["LLAMA_ROPE_SCALING_TYPE"][
+        settings.rope_scaling or "unspecified"
+    ]
     params.no_perf = True
     if settings.rope_scale:
         params.rope_freq_scale = 1 / settings.rope_scale
@@ -61,7 +63,7 @@ def _parameters(settings: ModelSettings, cells: int, sequences: int) -> Any:
 
 
 def _state_flags(partial: bool) -> int:
-    return _PARTIAL_STATE if partial else _WHOLE_STATE
+    return bindings.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
 
 
 def _check(code: int) -> None:
@@ -84,6 +86,7 @@ class Context:
                 "memory ran out, lower --ctx-size or --gpu-layers."
             )
         self.sequences = sequences
+        self.cells: int = api.llama_n_ctx(self._handle)
         self.padding: Padding | None = None
         self.batch_size: int = api.llama_n_batch(self._handle)
         self._memory = api.llama_get_memory(self._handle)
@@ -96,8 +99,8 @@ class Context:
         self._outputs = np.zeros(size, np.bool_)
         self._owner_counts = np.ones(size, np.int32)
         self._owner_pointers = (self._owners.ctypes.data + 4 * np.arange(size)).astype(np.uintp)
-        self._batch = api.llama_batch()
-        types = dict(api.llama_batch._fields_)
+        self._batch = bindings.llama_batch()
+        types: dict[str, Any] = {field[0]: field[1] for field in bindings.llama_batch._fields_}
         for name, array in (
             ("token", self._tokens),
             ("pos", self._positions),
@@ -109,6 +112,9 @@ class Context:
 
     def close(self) -> None:
         api.llama_free(self._handle)
+
+    def memory_use(self, gpus: Sequence[Gpu]) -> MemoryUse:
+        return breakdown.memory_use(self._handle, gpus)
 
     @property
     def can_shift(self) -> bool:
@@ -122,12 +128,12 @@ class Context:
 
     def decode_unless(self, part: Slice, interrupted: Callable[[], bool]) -> bool:
         """Gives up at once when interrupted, on a CPU, and then leaves no cell of the slice."""
-        callback = api.ggml_abort_callback(lambda _: interrupted())
+        callback = bindings.ggml_abort_callback(lambda _: interrupted())
         api.llama_set_abort_callback(self._handle, callback, None)
         try:
             code, _ = self._run([part])
         finally:
-            api.llama_set_abort_callback(self._handle, api.ggml_abort_callback(), None)
+            api.llama_set_abort_callback(self._handle, bindings.ggml_abort_callback(), None)
         if code == _ABORTED:
             self.remove(part.sequence, part.position)
             return False
@@ -213,6 +219,5 @@ class Context:
         self._pin(sequence, 0)
 
     def _transfer(self, function: Any, sequence: int, data: Bytes, partial: bool) -> None:
-        pointer = data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        if not function(self._handle, pointer, len(data), sequence, _state_flags(partial)):
+        if not function(self._handle, data.ctypes.data, len(data), sequence, _state_flags(partial)):
             raise EngineError(f"llama.cpp failed to copy cached state: {take_errors()}")

@@ -1,55 +1,49 @@
-"""Loads libllama, collects its log and lists its devices."""
+"""Loads one build of llama.cpp into this process, and collects its log."""
 
 import ctypes
 import logging
-import re
+import os
+import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from tapster.native import pinned
 from tapster.native.errors import StartupError
-
-try:
-    from llama_cpp import __version__, llama_cpp
-except (ImportError, OSError, RuntimeError) as error:
-    raise StartupError(
-        f"The llama.cpp library did not load: {error}\n"
-        "A GPU build needs its vendor's driver and runtime (CUDA or Vulkan), and on Windows every "
-        "build needs the Microsoft Visual C++ Redistributable. Install what is missing, or "
-        "rebuild for the CPU: uv sync --no-cache --reinstall-package llama-cpp-python"
-    ) from error
-
-# The bindings are ctypes functions; their annotations describe Python values that C never sees.
-api: Any = llama_cpp
-VERSION: str = __version__
+from tapster.native.libllama import bindings
 
 log = logging.getLogger("tapster.llama")
 
-_LOG_ERROR = 4
-_GPU_DEVICE_TYPES = (1, 2)
-_BUFFER_SIZE = re.compile(r"(\S+)\s+(model|KV|RS|compute|output) buffer size\s*=\s*([\d.]+) MiB")
+# Holds the functions of `bindings.FUNCTIONS` once `load` has run.
+api: Any = SimpleNamespace()
+
 _errors: deque[str] = deque(maxlen=4)
-_listeners: list[dict[str, float]] = []
+_MISSING_PARTS = (
+    "A GPU build needs its vendor's driver. On Windows every build needs the Microsoft Visual C++ "
+    "Redistributable, and on Linux it needs libgomp."
+)
+
+
+@dataclass(frozen=True)
+class Library:
+    folder: Path
+    llama_file: Path
+    llama: ctypes.CDLL
+
+
+_loaded: list[Library] = []
 
 
 def _receive_log(level: int, raw: bytes, _: object) -> None:
     text = raw.decode(errors="replace").rstrip()
-    if level == _LOG_ERROR:
+    if level == bindings.GGML_LOG_LEVEL_ERROR:
         _errors.append(text)
-    if _listeners and (size := _BUFFER_SIZE.search(text)):
-        device, kind = size[1], size[2]
-        on_host = device.startswith(("CPU", "AMX")) or device.endswith("_Host")
-        place = "RAM" if on_host else device.removesuffix("_Mapped")
-        name = f"{'KV' if kind == 'RS' else 'compute' if kind == 'output' else kind} in {place}"
-        _listeners[-1][name] = _listeners[-1].get(name, 0) + float(size[3])
     log.debug("%s", text)
 
 
-_log_callback = api.llama_log_callback(_receive_log)
-api.llama_log_set(_log_callback, None)
-api.llama_backend_init()
+_log_callback = bindings.ggml_log_callback(_receive_log)
 
 
 def take_errors() -> str:
@@ -59,66 +53,88 @@ def take_errors() -> str:
     return text or "llama.cpp gave no reason"
 
 
-@contextmanager
-def buffer_sizes() -> Iterator[dict[str, float]]:
-    """MiB that libllama allocates meanwhile, by purpose and place."""
-    _listeners.append({})
-    try:
-        yield _listeners[-1]
-    finally:
-        _listeners.pop()
+def loaded() -> Library:
+    return _loaded[0]
 
 
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    free_bytes: int
-
-
-def _ggml_function(name: str, result: Any, *arguments: Any) -> Any:
-    # From beside libllama, which LLAMA_CPP_LIB_PATH may have moved. Windows does not look a symbol
-    # up in a library's dependencies.
-    libraries = (api.load_shared_library(file, api._base_path) for file in ("ggml", "ggml-base"))
-    function = next(getattr(library, name) for library in libraries if hasattr(library, name))
-    function.restype, function.argtypes = result, arguments
-    return function
-
-
-def add_rpc_servers(endpoints: Sequence[str]) -> None:
-    """Registers each server's devices, which then count as GPUs."""
-    pointer, text = ctypes.c_void_p, ctypes.c_char_p
-    registry = _ggml_function("ggml_backend_reg_by_name", pointer, text)(b"RPC")
-    if not registry:
+def load(folder: Path) -> None:
+    """A process keeps the first build that it loads. Raises `StartupError`."""
+    if _loaded:
+        return
+    if sys.platform == "win32":
+        # ggml loads its back ends by the older search order, which skips their own folder.
+        os.add_dll_directory(str(folder))
+        ctypes.windll.kernel32.SetDllDirectoryW(str(folder))
+    # Windows does not look for a function in a library's dependencies, so each is opened.
+    files = [_required(folder, name) for name in ("ggml-base", "ggml", "llama")]
+    libraries = [open_library(file) for file in files]
+    _bind(libraries, folder)
+    _check_version(folder)
+    api.llama_log_set(_log_callback, None)
+    api.ggml_backend_load_all_from_path(str(folder).encode())
+    if not api.ggml_backend_dev_by_type(bindings.GGML_BACKEND_DEVICE_TYPE_CPU):
         raise StartupError(
-            "rpc_servers needs llama.cpp built with RPC: CMAKE_ARGS=-DGGML_RPC=on uv sync "
-            "--no-cache --reinstall-package llama-cpp-python"
+            f"The llama.cpp in {folder} cannot use this CPU. {why_absent(folder, 'cpu')}"
         )
-    look_up = _ggml_function("ggml_backend_reg_get_proc_address", pointer, pointer, text)
-    connect = ctypes.CFUNCTYPE(pointer, text)(look_up(registry, b"ggml_backend_rpc_add_server"))
-    for endpoint in endpoints:
-        if not (server := connect(endpoint.encode())):
-            raise StartupError(
-                f"No RPC server answers at {endpoint}: {take_errors()}. Start one from the same "
-                "llama.cpp version there, and write its address as HOST:PORT."
-            )
-        _ggml_function("ggml_backend_register", None, pointer)(server)
+    api.llama_backend_init()
+    _loaded.append(Library(folder, files[-1], libraries[-1]))
 
 
-def gpus() -> list[Gpu]:
-    pointer, size = ctypes.c_void_p, ctypes.c_size_t
-    get = _ggml_function("ggml_backend_dev_get", pointer, size)
-    kind = _ggml_function("ggml_backend_dev_type", ctypes.c_int, pointer)
-    describe = _ggml_function("ggml_backend_dev_description", ctypes.c_char_p, pointer)
-    memory = _ggml_function("ggml_backend_dev_memory", None, pointer, pointer, pointer)
-    found: dict[int, list[Gpu]] = {}
-    for device in map(get, range(_ggml_function("ggml_backend_dev_count", size)())):
-        free, total = size(), size()
-        memory(device, ctypes.byref(free), ctypes.byref(total))
-        gpu = Gpu(describe(device).decode(errors="replace"), free.value)
-        found.setdefault(kind(device), []).append(gpu)
-    # llama.cpp uses an integrated GPU only when there is no dedicated one.
-    return next((found[wanted] for wanted in _GPU_DEVICE_TYPES if wanted in found), [])
+def _required(folder: Path, name: str) -> Path:
+    if file := pinned.library_file(folder, name):
+        return file
+    raise StartupError(
+        f"{folder} has no {name} library. llama.cpp must be built with BUILD_SHARED_LIBS=ON."
+    )
 
 
-def built_for_gpu() -> bool:
-    return bool(api.llama_supports_gpu_offload())
+def open_library(file: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(file))
+    except OSError as error:
+        raise StartupError(f"{file.name} did not load: {error}. {_MISSING_PARTS}") from error
+
+
+def why_absent(folder: Path, backend: str) -> str:
+    """ggml passes over a back end that does not load, and says nothing."""
+    for file in sorted(folder.glob(f"*ggml-{backend}*"))[:1]:
+        try:
+            open_library(file)
+        except StartupError as error:
+            return str(error)
+    return f"Its {backend} back end found no device ({take_errors()})."
+
+
+def _bind(libraries: list[ctypes.CDLL], folder: Path) -> None:
+    for name, (result, *arguments) in bindings.FUNCTIONS.items():
+        owner = next((library for library in libraries if hasattr(library, name)), None)
+        if owner is None:
+            raise _wrong_version(folder, f"it has no {name}")
+        function = owner[name]
+        function.restype, function.argtypes = result, arguments
+        setattr(api, name, function)
+
+
+def _check_version(folder: Path) -> None:
+    """The structs are passed by value, so another version would misread every setting."""
+    version = api.llama_version().decode().removesuffix("-dev")
+    commit = api.ggml_commit().decode().removesuffix("-dirty")
+    if version != pinned.VERSION:
+        raise _wrong_version(folder, f"it is version {version}")
+    if commit == "unknown":
+        log.warning(
+            "The llama.cpp in %s was built outside git and does not know its commit. Unless it is "
+            "release %s, it may crash or give wrong answers.",
+            folder,
+            pinned.RELEASE,
+        )
+    elif not pinned.COMMIT.startswith(commit):
+        raise _wrong_version(folder, f"it is commit {commit}")
+
+
+def _wrong_version(folder: Path, sign: str) -> StartupError:
+    return StartupError(
+        f"The llama.cpp in {folder} is not release {pinned.RELEASE} (commit {pinned.COMMIT[:7]}), "
+        f"which Tapster needs: {sign}. Build that release, or let Tapster fetch it by "
+        "leaving out --llama-dir."
+    )

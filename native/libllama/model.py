@@ -1,37 +1,116 @@
 """A GGUF file, loaded with or without its weights."""
 
 import ctypes
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 
+from tapster.native import pinned
 from tapster.native.backend import ReportProgress
 from tapster.native.errors import StartupError
+from tapster.native.libllama import bindings
+from tapster.native.libllama.devices import Gpu, buffer_types
 from tapster.native.libllama.library import api, take_errors
+from tapster.native.memory import Placement
+from tapster.native.settings import ModelSettings
+
+_EXPERT_TENSORS = r"blk\.{}\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Where a model's weights go."""
+
+    settings: ModelSettings
+    gpus: Sequence[Gpu]
+    placement: Placement
+    # Only works out what they would take.
+    is_simulated: bool = False
+
+
+def _load_mode(weights: Weights) -> int:
+    modes, settings = bindings.ENUMS["LLAMA_LOAD_MODE"], weights.settings
+    if weights.is_simulated:
+        return modes["none"]
+    if settings.mlock:
+        return modes["mmap_mlock" if settings.mmap else "mlock"]
+    return modes["auto" if settings.mmap else "none"]
+
+
+def _overrides(weights: Weights) -> list[tuple[bytes, int]]:
+    """The first pattern that matches a tensor decides, so the user's own come first."""
+    places = buffer_types(weights.gpus)
+    rules = [rule.rpartition("=")[::2] for rule in weights.settings.override_tensor]
+    rules += [(_EXPERT_TENSORS.format(n), "CPU") for n in sorted(weights.placement.cpu_experts)]
+    for _, place in rules:
+        if place not in places:
+            raise StartupError(
+                f"--override-tensor names {place}, but there is only {', '.join(places)}."
+            )
+    return [(pattern.encode(), places[place]) for pattern, place in rules]
+
+
+def _place(params: bindings.llama_model_params, weights: Weights) -> None:
+    """Each array ends with a null, and `params` keeps it alive."""
+    settings, gpus, layers = weights.settings, weights.gpus, weights.placement.layers
+    params.devices = (ctypes.c_void_p * (len(gpus) + 1))(*(gpu.handle for gpu in gpus))
+    params.n_gpu_layers = sum(layers)
+    shares: Sequence[float] = layers
+    if gpus and settings.split_mode in ("row", "tensor"):
+        params.split_mode = bindings.ENUMS["LLAMA_SPLIT_MODE"][settings.split_mode]
+        params.main_gpu, shares = settings.main_gpu, settings.tensor_split
+    params.tensor_split = (ctypes.c_float * api.llama_max_devices())(*shares)
+    if overrides := _overrides(weights):
+        array = bindings.llama_model_tensor_buft_override * (len(overrides) + 1)
+        params.tensor_buft_overrides = array(
+            *starmap(bindings.llama_model_tensor_buft_override, overrides)
+        )
+    params.load_mode, params.no_alloc = _load_mode(weights), weights.is_simulated
+
+
+def not_a_model(path: Path, what: str) -> StartupError:
+    return StartupError(
+        f"{path} is {what}. It is not a model itself. Name the model's own GGUF, which is usually "
+        "the larger file beside it."
+    )
+
+
+def _explain(path: Path, cause: str) -> StartupError:
+    if "CLIP cannot be used as main model" in cause:
+        return not_a_model(path, "a vision projector (mmproj), which lets a model see pictures")
+    if unknown := re.search(r"unknown (model architecture|pre-tokenizer type): '(.*?)'", cause):
+        return StartupError(
+            f"{path} has the {unknown[1]} {unknown[2]!r}, which llama.cpp {pinned.RELEASE} does "
+            "not know. The file is not damaged. If the model is new, update Tapster; if it does "
+            "not write text, choose a chat model."
+        )
+    return StartupError(
+        f"{path} did not load: {cause}. If the file is cut short, download it again; if memory "
+        "ran out, lower --gpu-layers or use a smaller quantisation."
+    )
 
 
 class Model:
     def __init__(
-        self,
-        path: Path,
-        *,
-        gpu_layers: int = 0,
-        weights: bool = True,
-        report: ReportProgress | None = None,
+        self, path: Path, weights: Weights | None = None, report: ReportProgress | None = None
     ) -> None:
+        """With no `weights`, only the vocabulary and the metadata are loaded."""
+
         def on_progress(share: float, _: object) -> bool:
             if report:
                 report(share)
             return True
 
         params = api.llama_model_default_params()
-        params.progress_callback = api.llama_progress_callback(on_progress)
-        params.vocab_only = not weights
-        params.n_gpu_layers = gpu_layers
+        params.progress_callback = bindings.llama_progress_callback(on_progress)
+        params.vocab_only = weights is None
+        if weights:
+            _place(params, weights)
         self.handle = api.llama_model_load_from_file(str(path).encode(), params)
         if not self.handle:
-            raise StartupError(
-                f"{path} did not load: {take_errors()}. If the file is cut short, download it "
-                "again; if memory ran out, lower --gpu-layers or use a smaller quantisation."
-            )
+            raise _explain(path, take_errors())
 
     def close(self) -> None:
         api.llama_model_free(self.handle)
@@ -72,7 +151,7 @@ class Model:
 
     @property
     def has_plain_rope(self) -> bool:
-        plain = (api.LLAMA_ROPE_TYPE_NORM, api.LLAMA_ROPE_TYPE_NEOX)
+        plain = (bindings.LLAMA_ROPE_TYPE_NORM, bindings.LLAMA_ROPE_TYPE_NEOX)
         return api.llama_model_rope_type(self.handle) in plain
 
     @property

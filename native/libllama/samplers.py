@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapster.native.arrays import Logits, Tokens
+from tapster.native.libllama import bindings
 from tapster.native.libllama.library import api
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -21,8 +22,8 @@ class Candidates:
         self._rows = np.zeros(vocabulary_size, _CANDIDATE)
         self._every_id = np.arange(vocabulary_size, dtype=np.int32)
         self._address = self._rows.ctypes.data
-        self._first_row = self._rows.ctypes.data_as(api.llama_token_data_p)
-        self._array = api.llama_token_data_array()
+        self._first_row = self._rows.ctypes.data_as(ctypes.POINTER(bindings.llama_token_data))
+        self._array = bindings.llama_token_data_array()
         self.pointer = ctypes.byref(self._array)
 
     def fill(self, logits: Logits, ids: Tokens | None = None) -> None:

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import islice, pairwise
 
 from tapster.native.errors import RequestError
+from tapster.native.libllama import bindings
 from tapster.native.libllama.library import api
 from tapster.native.libllama.model import Model
 
@@ -33,7 +34,7 @@ class Vocabulary:
         self.bos: int | None = self._known(api.llama_vocab_bos(self.handle))
         self.eos: int | None = self._known(api.llama_vocab_eos(self.handle))
         self.adds_bos = self.bos is not None and bool(api.llama_vocab_get_add_bos(self.handle))
-        self._is_bpe = api.llama_vocab_type(self.handle) == api.LLAMA_VOCAB_TYPE_BPE
+        self._is_bpe = api.llama_vocab_type(self.handle) == bindings.LLAMA_VOCAB_TYPE_BPE
         every = range(self.size)
         self.controls = frozenset(t for t in every if api.llama_vocab_is_control(self.handle, t))
         self.endings = frozenset(t for t in every if api.llama_vocab_is_eog(self.handle, t))

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tapster.native.backend import CachedChat, ModelInfo
+from tapster.native.backend import ModelInfo, Status
 from tapster.native.errors import TapsterError
 from tapster.native.events import Event
+from tapster.native.memory import Fit
 from tapster.native.request import EngineRequest
 from tapster.native.settings import EngineSpec
 
@@ -25,6 +26,11 @@ class Command(Generic[Value]):
 class Load(Command[ModelInfo]):
     spec: EngineSpec
     log_level: int
+
+
+@dataclass(frozen=True)
+class DryRun(Command[Fit]):
+    spec: EngineSpec
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Detokenize(Command[list[bytes]]):
 
 
 @dataclass(frozen=True)
-class ListChats(Command[tuple[CachedChat, ...]]):
+class GetStatus(Command[Status]):
     pass
 
 

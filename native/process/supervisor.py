@@ -4,11 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-
-import psutil
+from dataclasses import replace
 
 from tapster.native.backend import Generation, ModelInfo, ReportProgress, Status
 from tapster.native.errors import SHUTTING_DOWN, StartupError, TapsterError, Unavailable
+from tapster.native.loading.identity import file_stamps
+from tapster.native.memory import Fit
 from tapster.native.process import messages
 from tapster.native.process.child import Child, EngineDied
 from tapster.native.request import EngineRequest
@@ -37,12 +38,29 @@ async def _load(spec: EngineSpec, report: ReportProgress) -> tuple[Child, ModelI
         raise
 
 
+async def dry_run_apart(spec: EngineSpec) -> Fit:
+    child = await Child.spawn(lambda _: None)
+    try:
+        return await child.call(messages.DryRun(spec))
+    except EngineDied as error:
+        raise StartupError(
+            f"The engine stopped while it measured {spec.path}: {await child.ended}."
+        ) from error
+    finally:
+        await child.end()
+
+
 class LocalBackend:
     def __init__(
-        self, spec: EngineSpec, child: Child, info: ModelInfo, on_failure: Callable[[str], object]
+        self,
+        spec: EngineSpec,
+        stamps: object,
+        child: Child,
+        info: ModelInfo,
+        on_failure: Callable[[str], object],
     ) -> None:
         self._spec, self._child, self.info = spec, child, info
-        self._on_failure = on_failure
+        self._stamps, self._on_failure = stamps, on_failure
         self.failure: str | None = None
         self._restarts = 0
         self._settled = asyncio.Event()
@@ -54,7 +72,12 @@ class LocalBackend:
         cls, spec: EngineSpec, report: ReportProgress, on_failure: Callable[[str], object]
     ) -> "LocalBackend":
         """Returns once the model is loaded, or raises `StartupError`."""
-        return cls(spec, *await _load(spec, report), on_failure)
+        return cls(spec, file_stamps(spec.path), *await _load(spec, report), on_failure)
+
+    @property
+    def is_outdated(self) -> bool:
+        # The weights are mapped from the file, so writing to it changes them under the cache.
+        return file_stamps(self._spec.path) not in (self._stamps, None)
 
     async def _supervise(self) -> None:
         crashes = 0
@@ -112,12 +135,10 @@ class LocalBackend:
         return await child.call(messages.Detokenize(tokens))
 
     async def status(self) -> Status:
-        facts = [("Engine restarts", str(self._restarts))]
-        with suppress(psutil.Error, TapsterError):
-            resident = psutil.Process(self._child.pid).memory_info().rss
-            facts.insert(0, ("Engine memory", f"{resident >> 20:,} MiB"))
-            return Status(tuple(facts), await self._child.call(messages.ListChats()))
-        return Status(tuple(facts))
+        status = Status(())
+        with suppress(TapsterError):
+            status = await self._child.call(messages.GetStatus())
+        return replace(status, facts=(*status.facts, ("Engine restarts", str(self._restarts))))
 
     async def forget(self, owner: str) -> None:
         # An engine that has died remembers nothing.
@@ -127,7 +148,8 @@ class LocalBackend:
     async def close(self) -> None:
         self._supervisor.cancel()
         self._stop(SHUTTING_DOWN)
-        with suppress(TapsterError, TimeoutError):
-            await asyncio.wait_for(self._child.call(messages.Close()), _CLOSE_SECONDS)
+        if not self.is_outdated:
+            with suppress(TapsterError, TimeoutError):
+                await asyncio.wait_for(self._child.call(messages.Close()), _CLOSE_SECONDS)
         await self._child.end()
         await asyncio.wait([self._supervisor])

@@ -8,18 +8,20 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
-from tapster.native.backend import ModelInfo
+import psutil
+
+from tapster.native.backend import ModelInfo, Status
+from tapster.native.engine.engine import Engine
+from tapster.native.engine.job import Job
 from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Done, Event, Text
+from tapster.native.loading.fitting import dry_run
+from tapster.native.memory import MIB
 from tapster.native.process import messages
 from tapster.native.request import EngineRequest
 from tapster.native.settings import EngineSpec
-
-if TYPE_CHECKING:
-    from tapster.native.engine.engine import Engine
-    from tapster.native.engine.job import Job
 
 log = logging.getLogger("tapster.engine")
 
@@ -64,7 +66,7 @@ class _Stream:
         self._job: Job | None = None
         self._is_cancelled = self._has_text = False
 
-    def attach(self, job: "Job") -> None:
+    def attach(self, job: Job) -> None:
         self._job = job
         # A cancel may have overtaken the tokenizing of a long prompt.
         if self._is_cancelled:
@@ -85,7 +87,7 @@ class _Stream:
 
 
 class _Worker:
-    _engine: "Engine"
+    _engine: Engine
 
     def __init__(self, pipe: _Pipe) -> None:
         self._pipe = pipe
@@ -122,8 +124,13 @@ class _Worker:
                 return self._engine.tokenize(text, add_bos, parse_special)
             case messages.Detokenize(tokens):
                 return self._engine.pieces(tokens)
-            case messages.ListChats():
-                return self._engine.cached_chats()
+            case messages.DryRun(spec):
+                return dry_run(spec)
+            case messages.GetStatus():
+                # Asked here, since on Windows the process that the parent started is a launcher.
+                memory = f"{psutil.Process().memory_info().rss // MIB:,} MiB"
+                facts = (*self._engine.facts, ("Engine memory", memory))
+                return Status(facts, self._engine.cached_chats())
             case messages.Forget(owner):
                 self._engine.forget(owner)
             case messages.Close():
@@ -132,9 +139,6 @@ class _Worker:
 
     def _load(self, spec: EngineSpec, log_level: int) -> ModelInfo:
         logging.getLogger("tapster").setLevel(log_level)
-        # Imported late: loading libllama may fail, and the parent must learn why.
-        from tapster.native.engine.engine import Engine
-
         self._engine = Engine(spec, self._pipe.send_progress)
         return self._engine.info
 

@@ -1,12 +1,12 @@
 """Writes files into the data folder."""
 
 import json
-import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from tapster.native.replacing import move_into_place
 from tapster.presets.files.names import file_stem
 from tapster.presets.settings.forms import Json
 
@@ -40,4 +40,4 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
             new.write_bytes(data)
             moves.append((new, target))
         for new, target in moves:
-            os.replace(new, target)
+            move_into_place(new, target)

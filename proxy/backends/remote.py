@@ -22,6 +22,7 @@ _CLOSE_SECONDS = 2
 
 class RemoteBackend:
     failure = None
+    is_outdated = False
 
     def __init__(self, servers: list[RemoteServer], info: ModelInfo) -> None:
         self._servers, self._first_info = servers, info

@@ -3,12 +3,13 @@
 import json
 from typing import Any
 
+from pydantic import ValidationError
+
 from tapster.native.chat import Message, Tool, ToolCall, ToolUse
 from tapster.native.errors import RequestError
 from tapster.presets.settings.aliases import optional
 from tapster.presets.settings.forms import Json, listed, switch, table, text
 
-MOST_TOOLS = 1024
 _ROLES = {"developer": "system", "function": "tool"}
 
 
@@ -123,6 +124,7 @@ def read_tools(body: Json) -> ToolUse:
     if "named_tool" in choice and all(tool.name != choice["named_tool"] for tool in tools):
         raise RequestError("names a function that is not among the tools", field)
     several = optional(body, "parallel_tool_calls", switch, True) and not is_older
-    if len(tools) > MOST_TOOLS:
-        raise RequestError(f"is over the limit of {MOST_TOOLS} tools", "tools")
-    return ToolUse(tools=tuple(tools), parallel_calls=several, **choice)
+    try:
+        return ToolUse(tools=tuple(tools), parallel_calls=several, **choice)
+    except ValidationError as error:
+        raise RequestError(error.errors()[0]["msg"], "tools") from error

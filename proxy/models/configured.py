@@ -60,7 +60,7 @@ class ConfiguredModel:
 
     @property
     def is_ready(self) -> bool:
-        return self.loaded is not None and not self.loaded.has_failed
+        return self.loaded is not None and not self.loaded.must_load_again
 
     def answers_to(self, name: str) -> bool:
         return name.strip().casefold() in map(str.casefold, (self.name, *self.source.names))

@@ -23,8 +23,8 @@ class LoadedModel:
         return self._backend.info
 
     @property
-    def has_failed(self) -> bool:
-        return self._backend.failure is not None
+    def must_load_again(self) -> bool:
+        return self._backend.failure is not None or self._backend.is_outdated
 
     @property
     def template_source(self) -> str:

@@ -9,8 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from tapster.native.backend import Backend, ReportProgress
-from tapster.native.process.supervisor import LocalBackend
+from tapster.native.errors import StartupError
+from tapster.native.memory import Fit
+from tapster.native.process.supervisor import LocalBackend, dry_run_apart
 from tapster.native.settings import EngineSpec, ModelSettings
+from tapster.proxy.builds.choice import find_library
 from tapster.proxy.config import Config, ModelEntry
 from tapster.proxy.models.files import gguf_names
 from tapster.proxy.models.files.locate import locate_model
@@ -24,6 +27,13 @@ _FINDER_THREAD = "tapster-find-model"
 
 def is_downloading() -> bool:
     return any(thread.name == _FINDER_THREAD for thread in threading.enumerate())
+
+
+def _read_template(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"The chat template {path} cannot be read: {error}.") from error
 
 
 class LocalSource:
@@ -62,18 +72,34 @@ class LocalSource:
                 "add --model FILE.gguf or --model OWNER/REPO:Q4_K_M.",
                 STARTER_MODEL,
             )
+        library = find_library(config)
         file = locate_model(entry.model or STARTER_MODEL, config.data_dir / "models")
         self._tokenizer = locate_tokenizer(
             entry.hf_pretrained_model_name_or_path, entry.hf_tokenizer_config_path
         )
+        if entry.chat_template_file:
+            self._tokenizer = replace(
+                self._tokenizer, chat_template=_read_template(entry.chat_template_file)
+            )
         # The child knows only the engine's own types.
         settings = ModelSettings(
             **{name: getattr(entry, name) for name in ModelSettings.model_fields}
         )
         name = entry.alias or file.name
         return EngineSpec(
-            file.path, name, settings, config.cache, self._cache_folder, self._tokenizer.file
+            file.path,
+            name,
+            settings,
+            library,
+            config.cache,
+            self._cache_folder,
+            self._tokenizer.file,
         )
+
+    async def dry_run(self) -> Fit:
+        await self.fetch()
+        assert self._spec
+        return await dry_run_apart(self._spec)
 
     async def open(self, report: ReportProgress, on_failure: Callable[[str], object]) -> Backend:
         assert self._spec

@@ -12,7 +12,12 @@ log = logging.getLogger(__name__)
 
 _LOCAL_KEYS = {
     *(ModelSettings.model_fields.keys() - {"ctx_size"}),
-    *("unload_after", "hf_pretrained_model_name_or_path", "hf_tokenizer_config_path"),
+    *(
+        "unload_after",
+        "hf_pretrained_model_name_or_path",
+        "hf_tokenizer_config_path",
+        "chat_template_file",
+    ),
 }
 
 

@@ -83,7 +83,7 @@ def test_a_failed_start_gives_the_remedy(tiny_model, tmp_path):
     no_library = {"LLAMA_CPP_LIB_PATH": str(tmp_path)}
 
     assert "no such file" in failure(tmp_path, "--model", tmp_path / "absent.gguf")
-    assert "--reinstall-package" in failure(tmp_path, "--model", tiny_model(), env=no_library)
+    assert "holds no llama library" in failure(tmp_path, "--model", tiny_model(), env=no_library)
     assert "set --api-key, or pass --no-api-key" in failure(tmp_path, "--host", "0.0.0.0")
 
 

@@ -14,6 +14,7 @@ from tapster.presets.families.sandbox import Sandbox
 from tapster.presets.files.library import Library
 from tapster.proxy.dialects.openai_shapes import DIALECT
 from tapster.proxy.dialects.reading import read_chat, read_prompts
+from tests.support.llama_source import llama_library
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def samples():
 
 @pytest.fixture(scope="package")
 def backend(tiny_model, sandbox):
-    spec = EngineSpec(tiny_model(), "tiny", ModelSettings(threads=1))
+    spec = EngineSpec(tiny_model(), "tiny", ModelSettings(threads=1), llama_library())
     loop = asyncio.new_event_loop()
     engine = loop.run_until_complete(LocalBackend.open(spec, lambda _: None, pytest.fail))
     yield loop.run_until_complete, engine, ChatTemplate(engine.info, sandbox)

@@ -226,7 +226,7 @@ def test_todays_sillytavern_is_laid_out_alike(home):
     assert prepared.request.prompt[0].endswith(
         f"{VERBOSE_CHAT}### Response:\n#### Maren:\n*Maren nods"
     )
-    assert prepared.opening == "*Maren nods"
+    assert prepared.reply_format.opening == "*Maren nods"
 
 
 def test_impersonation_writes_under_the_users_header_with_no_prefix(home):

@@ -48,9 +48,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load):
     clean += '\ncache_type_k = "q8_0"\ngpu_layers = "all"'
     typed = '\ufeffPort = " 80"\r\napi-key = ""\r\nallowed_hosts = ["", "A "]'
     typed += '\r\n[Cache]\r\nheal = "False"'
-    typed += (
-        '\r\n[[ModelManager]]\r\nflash-attn = true\r\nCACHE_TYPE_K = "Q8_0"\r\ngpu_layers = -1\r\n'
-    )
+    typed += '\r\n[[Models]]\r\nflash-attn = true\r\nCACHE_TYPE_K = "Q8_0"\r\ngpu_layers = -1\r\n'
 
     assert load(typed).model_dump() == load(clean).model_dump()
 

@@ -116,9 +116,7 @@ def sentencepiece_tokenizer(vocabulary):
 
 
 def test_a_sentencepiece_tokenizer_replaces_the_ggufs_and_the_stream_keeps_its_spaces(tmp_path):
-    vocabulary = Vocabulary(
-        Model(llama_source() / "models/ggml-vocab-llama-spm.gguf", weights=False)
-    )
+    vocabulary = Vocabulary(Model(llama_source() / "models/ggml-vocab-llama-spm.gguf"))
     script = [*vocabulary.tokenize("x:")[-1:], *vocabulary.tokenize("Hello there 🦊 friend")]
     write_scripted_model("llama-spm", [script], tmp_path / "model.gguf")
     (tmp_path / "hf").mkdir()
@@ -155,7 +153,7 @@ def test_a_byte_level_tokenizer_agrees_with_the_gguf_and_a_blocked_port_is_named
         "hf_tokenizer_config_path": "t.json",
     }
     (tmp_path / "c.json").write_text(json.dumps({"models": [entry]}))
-    text, own = "<|im_start|> Tea,\n 茶 🦊", Vocabulary(Model(one_layer_model(), weights=False))
+    text, own = "<|im_start|> Tea,\n 茶 🦊", Vocabulary(Model(one_layer_model()))
 
     with tapster(tmp_path, "--config", tmp_path / "c.json", "-t", 1, port=6697) as server:
         assert server.post("/tokenize", content=text)["tokens"] == own.tokenize(text)

@@ -60,7 +60,7 @@ def test_a_script_loads_no_web_server_and_exits_with_a_stream_left_open(tiny_mod
         "import sys; from tapster.proxy.api import open_model\n"
         "model = open_model(sys.argv[1], data_dir=sys.argv[2], threads=1)\n"
         "stream = model.create_completion('Hi', stream=True, ignore_eos=True); next(stream)\n"
-        "print(sorted({'starlette', 'uvicorn', 'llama_cpp'} & set(sys.modules)))"
+        "print(sorted({'starlette', 'uvicorn', 'tapster.native.libllama'} & set(sys.modules)))"
     )
 
     ran = subprocess.run(

@@ -15,7 +15,7 @@ TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{
 
 
 def vocabulary_of(name):
-    return Vocabulary(Model(llama_source() / f"models/ggml-vocab-{name}.gguf", weights=False))
+    return Vocabulary(Model(llama_source() / f"models/ggml-vocab-{name}.gguf"))
 
 
 @pytest.fixture(scope="module", params=["llama-spm", "llama-bpe"])

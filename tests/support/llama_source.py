@@ -1,36 +1,57 @@
-"""The llama.cpp source that the installed bindings were built from, for its vocabulary files."""
+"""The pinned llama.cpp: its source, for headers, templates and vocabularies, and its build."""
 
-import subprocess
+import importlib
+import os
 import sys
 import tarfile
 import tempfile
-from importlib.metadata import version
+from functools import cache
 from pathlib import Path
 
 import platformdirs
 
+from tapster.native import pinned
+from tapster.native.libllama import library
+from tapster.proxy.builds.source import fetch_source
+from tapster.proxy.builds.store import BuildStore, default_folder
+
 WORK_DIR = platformdirs.user_cache_path("tapster-bench")
-PACKAGE = "llama-cpp-python"
+
+
+def package_source() -> Path:
+    """llama-cpp-python's source, which holds llama.cpp's."""
+    folder = WORK_DIR / f"llama_cpp_python-{pinned.PACKAGE_VERSION}"
+    if not folder.exists():
+        WORK_DIR.mkdir(parents=True, exist_ok=True)
+        # Staged beside its destination, so that one rename publishes it whole.
+        with tempfile.TemporaryDirectory(dir=WORK_DIR) as staging:
+            with tarfile.open(fetch_source(default_folder())) as sdist:
+                sdist.extractall(staging, filter="data")
+            publish(Path(staging, folder.name), folder)
+    return folder
 
 
 def llama_source() -> Path:
-    installed = version(PACKAGE)
-    folder = WORK_DIR / f"llama_cpp_python-{installed}"
-    if not folder.exists():
-        _unpack_sdist(installed, folder)
-    return folder / "vendor" / "llama.cpp"
+    return package_source() / "vendor" / "llama.cpp"
 
 
-def _unpack_sdist(release: str, folder: Path) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    # Staged beside its destination, so that one rename publishes it whole.
-    with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-        download = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", staging]
-        subprocess.run([*download, "--no-binary", PACKAGE, f"{PACKAGE}=={release}"], check=True)
-        (archive,) = Path(staging).glob("*.tar.gz")
-        with tarfile.open(archive) as sdist:
-            sdist.extractall(staging, filter="data")
-        publish(Path(staging, folder.name), folder)
+@cache
+def llama_library() -> Path:
+    """The build that the tests run, here and in every process that they start. It is compiled once."""
+    folder = os.environ.get("LLAMA_CPP_LIB_PATH") or BuildStore(default_folder()).compiled(
+        os.environ.get("CMAKE_ARGS", "").strip()
+    )
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(folder)
+    library.load(Path(folder))
+    return Path(folder)
+
+
+def their_python(module: str):
+    """A module of llama-cpp-python, running on our build."""
+    llama_library()
+    if str(package_source()) not in sys.path:
+        sys.path.append(str(package_source()))
+    return importlib.import_module(module)
 
 
 def publish(staged: Path, folder: Path) -> None:

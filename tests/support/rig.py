@@ -16,6 +16,7 @@ from tapster.native.events import Done, Text, Usage
 from tapster.native.loading.loader import load
 from tapster.native.request import EngineRequest, Sampling
 from tapster.native.settings import CacheSettings, EngineSpec, ModelSettings, TokenizerFile
+from tests.support.llama_source import llama_library
 
 _ASIDE = "aside"
 
@@ -79,12 +80,13 @@ class Rig(ExitStack):
             model,
             model.stem,
             ModelSettings(**settings),
+            llama_library(),
             CacheSettings(**cache or {}),
             folder,
             tokenizer,
         )
         loaded = load(spec, self)
-        self.cache, self.vocabulary = loaded.cache, loaded.vocabulary
+        self.cache, self.vocabulary, self.fit = loaded.cache, loaded.vocabulary, loaded.fit
         self.scheduler = Scheduler(
             loaded.cache, spec.settings.parallel, spec.cache.mode, loaded.splice_ban
         )

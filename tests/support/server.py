@@ -14,6 +14,8 @@ from typing import Any, Self
 import httpx
 import psutil
 
+from tests.support.llama_source import llama_library
+
 START_SECONDS = 300
 
 
@@ -101,5 +103,6 @@ class ServerProcess:
 def tapster(
     folder: Path, *flags: Any, env: dict[str, str] | None = None, port: int | None = None
 ) -> ServerProcess:
+    llama_library()
     command = [sys.executable, "-m", "tapster.proxy", "--data-dir", folder, *flags]
     return ServerProcess(command, folder, env, port)

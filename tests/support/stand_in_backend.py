@@ -99,7 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
             )
         else:
             self._answer(
-                facts.get(self.path, {"detail": "Not ServerInfo"}),
+                facts.get(self.path, {"detail": "Not Found"}),
                 200 if self.path in facts else 404,
             )
 

@@ -29,6 +29,7 @@ HEAD_SIZE = 64
 HEADS = WIDTH // HEAD_SIZE
 KV_HEADS = 1
 FEED_FORWARD = 128
+EXPERTS = 8
 CONV_KERNEL = 4
 LOGIT_SPREAD = 1.5
 NORM_EPSILON = 1e-5
@@ -84,16 +85,16 @@ def _write(kind: str, path: Path, layers: int = LAYERS, tensors_per_part: int = 
     model.writer.add_context_length(TRAINED_CONTEXT)
     model.writer.add_embedding_length(WIDTH)
     model.writer.add_block_count(layers)
-    _add_vocabulary(model.writer)
+    add_byte_vocabulary(model.writer)
     # Gemma multiplies its embeddings by the root of the width, which would drown the context.
-    model.embedding("token_embd", VOCAB_SIZE, WIDTH**-0.5 if architecture == "gemma3" else 1.0)
+    model.embedding("token_embd", VOCAB_SIZE, WIDTH**-0.5 if "gemma" in architecture else 1.0)
     add_body(model)
     model.norm("output_norm")
     model.linear("output", VOCAB_SIZE, WIDTH, LOGIT_SPREAD)
     model.save()
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter) -> None:
+def add_byte_vocabulary(writer: gguf.GGUFWriter) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list([*_byte_spellings(), "<|im_start|>", "<|im_end|>"])
@@ -168,6 +169,61 @@ def _add_gemma3(model: _Model) -> None:
         model.norm(f"{block}.post_ffw_norm")
 
 
+def _add_gemma4(model: _Model) -> None:
+    """Its sliding layers have two narrow heads of keys, and its full layers one wide head."""
+    slides = [layer % 2 == 0 for layer in range(len(model.blocks))]
+    describe_gemma4(model.writer, slides, HEADS, (2, 1), (HEAD_SIZE, 2 * HEAD_SIZE), SLIDING_WINDOW)
+    model.writer.add_feed_forward_length(FEED_FORWARD)
+    model.add("rope_freqs.weight", np.where(np.arange(HEAD_SIZE) < HEAD_SIZE // 4, 1, 1e30))
+    for block, is_sliding in zip(model.blocks, slides, strict=True):
+        head = HEAD_SIZE if is_sliding else 2 * HEAD_SIZE
+        for norm in ("attn_norm", "post_attention_norm", "post_ffw_norm"):
+            model.norm(f"{block}.{norm}")
+        model.linear(f"{block}.attn_q", HEADS * head, WIDTH)
+        model.linear(f"{block}.attn_k", 2 * HEAD_SIZE, WIDTH)
+        model.linear(f"{block}.attn_v", 2 * HEAD_SIZE, WIDTH)
+        model.linear(f"{block}.attn_output", WIDTH, HEADS * head)
+        # Gemma 4 leaves the scaling of attention to these weights.
+        model.add(f"{block}.attn_q_norm.weight", np.full(head, head**-0.5))
+        model.norm(f"{block}.attn_k_norm", head)
+        _add_feed_forward(model, block)
+
+
+def describe_gemma4(
+    writer: gguf.GGUFWriter,
+    slides: list[bool],
+    heads: int,
+    kv_heads: tuple[int, int],
+    head_sizes: tuple[int, int],
+    window: int,
+) -> None:
+    """Each pair gives the sliding layers' value and then the full layers'."""
+    writer.add_head_count(heads)
+    writer.add_head_count_kv([kv_heads[0] if sliding else kv_heads[1] for sliding in slides])
+    writer.add_layer_norm_rms_eps(NORM_EPSILON)
+    writer.add_sliding_window(window)
+    writer.add_array("gemma4.attention.sliding_window_pattern", slides)
+    writer.add_uint32("gemma4.embedding_length_per_layer_input", 0)
+    writer.add_rope_freq_base(1e6)
+    writer.add_float32("gemma4.rope.freq_base_swa", 1e4)
+    for suffix, size in zip(("_swa", ""), head_sizes, strict=True):
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            writer.add_uint32(f"gemma4.{key}{suffix}", size)
+
+
+def _add_experts(model: _Model) -> None:
+    _describe_rotary_transformer(model.writer)
+    model.writer.add_expert_count(EXPERTS)
+    model.writer.add_expert_used_count(EXPERTS // 2)
+    for block in model.blocks:
+        _add_attention(model, block)
+        model.norm(f"{block}.ffn_norm")
+        model.linear(f"{block}.ffn_gate_inp", EXPERTS, WIDTH)
+        for name in ("gate", "up", "down"):
+            weights = model.random.normal(0, WIDTH**-0.5, (EXPERTS, FEED_FORWARD, WIDTH))
+            model.add(f"{block}.ffn_{name}_exps.weight", weights)
+
+
 def _add_mamba(model: _Model) -> None:
     inner, state, rank = 2 * WIDTH, 16, 8
     model.writer.add_feed_forward_length(0)
@@ -195,20 +251,20 @@ def _add_qwen35(model: _Model) -> None:
     _describe_rotary_transformer(model.writer)
     model.writer.add_rope_dimension_sections([11, 11, 10, 0])
     model.writer.add_uint32("qwen35.full_attention_interval", 2)
-    recurrent, attention = model.blocks
-    _add_delta_net(model, recurrent)
-    _add_attention(model, attention, query_size=2 * WIDTH)  # each query carries a gate
-    _add_head_norms(model, attention)
-    for block in model.blocks:
-        _add_feed_forward(model, block, norm="post_attention_norm")
-
-
-def _add_delta_net(model: _Model, block: str) -> None:
     model.writer.add_ssm_conv_kernel(CONV_KERNEL)
     model.writer.add_ssm_inner_size(WIDTH)
     model.writer.add_ssm_state_size(HEAD_SIZE)
     model.writer.add_ssm_time_step_rank(HEADS)
     model.writer.add_ssm_group_count(HEADS)
+    for recurrent, attention in zip(model.blocks[::2], model.blocks[1::2], strict=True):
+        _add_delta_net(model, recurrent)
+        _add_attention(model, attention, query_size=2 * WIDTH)  # each query carries a gate
+        _add_head_norms(model, attention)
+    for block in model.blocks:
+        _add_feed_forward(model, block, norm="post_attention_norm")
+
+
+def _add_delta_net(model: _Model, block: str) -> None:
     model.norm(f"{block}.attn_norm")
     model.linear(f"{block}.attn_qkv", 3 * WIDTH, WIDTH)
     model.linear(f"{block}.attn_gate", WIDTH, WIDTH)
@@ -243,6 +299,8 @@ def _add_gpt2(model: _Model) -> None:
 _RECIPES: dict[str, tuple[str, Callable[[_Model], None]]] = {
     "llama": ("llama", _add_llama),
     "sliding-window": ("gemma3", _add_gemma3),
+    "per-layer-heads": ("gemma4", _add_gemma4),
+    "experts": ("llama", _add_experts),
     "recurrent": ("mamba", _add_mamba),
     "hybrid": ("qwen35", _add_qwen35),
     "m-rope": ("qwen2vl", _add_qwen2vl),

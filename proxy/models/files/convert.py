@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from tapster.native.errors import StartupError
+from tapster.native.replacing import move_into_place
 from tapster.proxy.models.files.llama_config import LlamaConfig, read_config
 from tapster.proxy.models.files.tensors import Tensor, plan_tensors
 from tapster.proxy.models.files.vocabulary import add_vocabulary
@@ -29,7 +30,7 @@ def convert_to_gguf(folder: Path, target: Path, layers: int | None = None) -> No
             partial = Path(scratch, "partial")
             with closing(writer):
                 _write(writer, partial, config, tensors)
-            partial.replace(target)
+            move_into_place(partial, target)
     except OSError as error:
         raise StartupError(
             f"Could not convert {folder} to {target}: {error}. "

@@ -10,15 +10,21 @@ from tapster.native.loading.split_files import PART, parts_of
 # The usual balance of size and quality first, then its neighbours, then the extremes.
 _PREFERRED = (
     *("Q4_K_M", "Q4_K", "Q4_K_S", "Q4_K_L", "Q4_K_XL", "IQ4_XS", "IQ4_NL"),
+    *("MXFP4", "MXFP4_MOE", "NVFP4"),
     *("Q5_K_M", "Q5_K", "Q5_K_S", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q6_K", "Q8_0"),
     *("Q3_K_L", "Q3_K_M", "IQ3_M", "Q3_K_S", "F16", "FP16", "BF16", "Q2_K", "F32", "FP32"),
 )
 
 _QUANT = re.compile(
-    r"(?<![a-z0-9])([it]?q\d(?:_(?:[014589klmps]|nl|xx?[sl]))*|(?:b?f|fp)(?:16|32)|mxfp4(?:_moe)?)"
+    r"(?<![a-z0-9])([it]?q\d(?:_(?:[014589klmps]|nl|xx?[sl]))*|(?:b?f|fp)(?:16|32)|mxfp4(?:_moe)?|nvfp4)"
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
+
+
+# Draft heads for speculative decoding, which are published beside the model. In capitals, as in
+# "Model-MTP-Q4_K_M", the word marks a whole model that has such a head built in.
+_DRAFT = re.compile(r"(?<![a-z0-9])(mtp|eagle3|dflash|dspark)-|\A(?i:mtp|eagle3|dflash|dspark)-")
 
 
 def model_name(file: str) -> str:
@@ -55,6 +61,8 @@ def ask_to_choose(problem: str, models: list[str], source: str) -> StartupError:
 def _is_model(file: str) -> bool:
     name = PurePosixPath(file).name.lower()
     if not name.endswith(".gguf") or name.startswith(".") or "mmproj" in file.lower():
+        return False
+    if _DRAFT.search(PurePosixPath(file).name):
         return False
     # A quant made with an importance matrix often says so in its name, and is a model.
     return "imatrix" not in name or "Q" in (_quant_of(name) or "")

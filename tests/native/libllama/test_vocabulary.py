@@ -9,7 +9,7 @@ from tests.support.llama_source import llama_source
 def regex_vocabulary():
     """This one splits words with std::regex."""
     path = llama_source() / "models/ggml-vocab-deepseek-llm.gguf"
-    return Vocabulary(Model(path, weights=False))
+    return Vocabulary(Model(path))
 
 
 @pytest.mark.parametrize("unit", ["a", " ", "\n", "1", "!_", "猫", "\0"])

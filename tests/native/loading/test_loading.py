@@ -1,36 +1,27 @@
 import logging
 
+import gguf
+import psutil
 import pytest
 
 from tapster.native.errors import StartupError
+from tapster.native.libllama import devices
 from tapster.native.loading import hardware
-from tapster.native.loading.hardware import MIB, Footprint, layers_that_fit
 from tests.support.chats import NOISE, chat, distance_from_cold
-from tests.support.tiny_models import write_split_model
-
-# Mistral Nemo at Q4_K_M with 16k of context.
-NEMO = Footprint(layers=40, weight_bytes=7130 * MIB, kv_bytes=2560 * MIB)
-
-
-@pytest.mark.parametrize(
-    ("free_mib", "layers"),
-    [([], 0), ([900], 0), ([7500], 27), ([24000], 41), ([4000, 4000], 25)],
-)
-def test_as_many_layers_as_fit_go_on_the_gpu(free_mib, layers):
-    assert layers_that_fit(NEMO, [free * MIB for free in free_mib]) == layers
+from tests.support.tiny_models import add_byte_vocabulary, write_split_model, write_tiny_model
 
 
 def test_start_up_reports_layers_memory_and_an_unused_gpu(rig, caplog, monkeypatch):
     monkeypatch.setattr(hardware, "installed_gpu", lambda: "an NVIDIA GPU")
-    monkeypatch.setattr("tapster.native.libllama.library.built_for_gpu", lambda: False)
+    monkeypatch.setattr(devices, "local_gpus", list)
     caplog.set_level(logging.INFO)
 
     rig(ctx_size=None)
 
-    assert "has an NVIDIA GPU, but llama.cpp was built for the CPU only" in caplog.text
-    assert " of 3. Threads: 1" in caplog.text
+    assert "has an NVIDIA GPU, but this build of llama.cpp cannot use it" in caplog.text
+    assert "Layers on the GPU: 0 of 3." in caplog.text and "Threads: 1." in caplog.text
     assert "Context: 8192 tokens" in caplog.text
-    assert "KV in RAM 4 MiB" in caplog.text or "KV in CUDA0" in caplog.text
+    assert "RAM: model 1.0 MiB, KV 4.1 MiB" in caplog.text
 
 
 def test_a_split_model_answers_as_the_whole_one(rig, tmp_path):
@@ -63,3 +54,32 @@ def test_what_cannot_load_is_named_with_its_cause(rig, tiny_model, tmp_path):
         rig(cache_type_v="q8_0", flash_attn="off")
     with pytest.raises(StartupError, match="no position past 8192"):
         rig("absolute", ctx_size=9000)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "said"),
+    [
+        ("clip", "is a vision projector .* the model's own GGUF"),
+        ("llama9", "architecture 'llama9'.*update Tapster"),
+        ("eagle3", "is a draft head"),
+    ],
+)
+def test_a_file_that_is_no_model_gets_its_own_remedy(rig, tmp_path, architecture, said):
+    writer = gguf.GGUFWriter(tmp_path / "other.gguf", architecture)
+    add_byte_vocabulary(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+
+    with pytest.raises(StartupError, match=said) as caught:
+        rig(tmp_path / "other.gguf")
+    assert "download it again" not in str(caught.value)
+
+
+def test_mmap_can_be_switched_off(rig, tmp_path):
+    mapped, copied = (write_tiny_model("llama", tmp_path / f"{name}.gguf") for name in "ab")
+
+    rig(mapped, mlock=True), rig(copied, mmap=False)
+
+    paths = {mapping.path for mapping in psutil.Process().memory_maps()}
+    assert str(mapped) in paths and str(copied) not in paths

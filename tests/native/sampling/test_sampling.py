@@ -20,7 +20,7 @@ FALLING = {A: 0.5, B: 0.3, C: 0.15, D: 0.05}
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny_model):
-    return Vocabulary(Model(tiny_model(), weights=False))
+    return Vocabulary(Model(tiny_model()))
 
 
 def row(chances, offset=5.0):

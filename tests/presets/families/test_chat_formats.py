@@ -3,16 +3,18 @@
 import inspect
 
 import pytest
-from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry
 
 from tapster.native.backend import ModelInfo
 from tapster.native.chat import Message
 from tapster.presets.families.chat_formats.named import chat_format
 from tapster.presets.families.chat_template import ChatTemplate
+from tests.support.llama_source import their_python
 
 THEIRS = {
     name: formatter
-    for name, handler in LlamaChatCompletionHandlerRegistry()._chat_handlers.items()
+    for name, handler in their_python("llama_cpp.llama_chat_format")
+    .LlamaChatCompletionHandlerRegistry()
+    ._chat_handlers.items()
     if (formatter := inspect.getclosurevars(handler).nonlocals.get("chat_formatter"))
 }
 CHAT = [("system", "S0"), ("user", "U1"), ("assistant", "A2"), ("user", "U3")]

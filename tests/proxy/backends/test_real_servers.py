@@ -1,11 +1,13 @@
 """llama-server, llama-cpp-python's server and another Tapster, each running the 135M model."""
 
 import json
+import os
 import sys
 
 import pytest
 
 from tests.support.apis import APIS, ask, call
+from tests.support.llama_source import package_source
 from tests.support.models import smol_model
 from tests.support.other_packages import llama_server_program, python_environment
 from tests.support.server import ServerProcess, events, tapster
@@ -39,6 +41,7 @@ def pair(request, tmp_path_factory):
             1,
         )
         environment = python_environment("llama-cpp-server", *SERVER_PACKAGES)
+        environment["PYTHONPATH"] += f"{os.pathsep}{package_source()}"
         far = ServerProcess(
             [sys.executable, "-m", "llama_cpp.server", *flags],
             folder,

@@ -8,7 +8,6 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
-import llama_cpp
 import numpy as np
 import pytest
 from gguf.vocab import bytes_to_unicode
@@ -18,6 +17,7 @@ from tokenizers import Tokenizer
 from tapster.native.errors import StartupError
 from tapster.proxy.models.files.convert import convert_to_gguf
 from tapster.proxy.models.files.locate import locate_model
+from tests.support.llama_source import their_python
 
 TEXTS = [
     "Hello world, it's 12345 o'clock!\n\nI'LL see McDonald's   at 9:30...\n/path/to/file",
@@ -250,7 +250,7 @@ def reference_logits(config, weights, tokens):
 def convert_and_load(folder, target=None, layers=None):
     target = target or folder / "out" / "model.gguf"
     convert_to_gguf(folder, target, layers)
-    return llama_cpp.Llama(
+    return their_python("llama_cpp").Llama(
         str(target),
         n_ctx=256,
         n_threads=1,
@@ -326,6 +326,7 @@ def test_settings_files_supply_the_template_the_start_and_every_end(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [3, 1]}')
     model = convert_and_load(tmp_path)
+    llama_cpp = their_python("llama_cpp")
     vocab = llama_cpp.llama_model_get_vocab(model.model)
 
     assert model.metadata["tokenizer.chat_template"] == "D"

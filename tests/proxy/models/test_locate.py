@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tapster.native.errors import StartupError
+from tapster.proxy.models.files.gguf_names import choose_model, list_models
 from tapster.proxy.models.files.locate import ModelFile, locate_model
 
 PARTS = [f"Big-Q6_K-0000{index}-of-00003.gguf" for index in (1, 2, 3)]
@@ -125,3 +126,25 @@ def test_a_local_gguf_loads_no_heavy_package(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
 
     assert output.strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("files", "quant", "chosen"),
+    [
+        (
+            "gpt-oss-20b-MXFP4 eagle3-gpt-oss-20b-Q8_0 eagle3-gpt-oss-20b-BF16",
+            None,
+            "gpt-oss-20b-MXFP4",
+        ),
+        ("m-MXFP4 dspark-m-BF16 dspark-m-MXFP4", "mxfp4", "m-MXFP4"),
+        ("m-BF16 m-MXFP4_MOE", None, "m-MXFP4_MOE"),
+        ("m-BF16 m-Q8_0 mtp-m-Q4_0 MTP-m-Q4_K_M dflash-m-Q8_0 mmproj-m-Q8_0", None, "m-Q8_0"),
+        ("m-mtp-Q8_0 Q8_0/m-Q8_0", "Q8_0", "Q8_0/m-Q8_0"),
+        ("Qwen-MTP-Q4_K_M Qwen-MTP-Q8_0", None, "Qwen-MTP-Q4_K_M"),
+        ("smtp-helper-Q4_0", None, "smtp-helper-Q4_0"),
+    ],
+)
+def test_draft_heads_are_not_the_model_and_mxfp4_is_a_quant(files, quant, chosen):
+    models = list_models(f"{name}.gguf" for name in files.split())
+
+    assert choose_model(models, quant, "a/b") == f"{chosen}.gguf"

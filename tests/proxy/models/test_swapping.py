@@ -2,11 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from tests.support.apis import ask, call
 from tests.support.server import events, tapster
 from tests.support.site import OpenChat
+from tests.support.tiny_models import write_tiny_model
 from tests.support.waiting import until
 
 STORY = "The ferry leaves at ten, and the river is high. " * 8
@@ -82,3 +84,29 @@ def test_an_idle_model_gives_its_memory_back_and_polling_does_not_load_it(server
     } == {200}
     assert not server.engines()
     assert ask(server, "text", "Hi", model="idle", max_tokens=1).last["model"] == "idle"
+
+
+def test_a_model_that_is_overwritten_in_place_is_loaded_again_and_keeps_no_old_cells(tmp_path):
+    path, prompt = (
+        write_tiny_model("llama", tmp_path / "model.gguf"),
+        "The ferry leaves at ten. " * 9,
+    )
+    original = path.read_bytes()
+    # The same size, with the signs of the later weights turned.
+    values = np.frombuffer(original[-600_000:], np.float32)
+    changed = original[:-600_000] + (values * np.float32(-1)).tobytes()
+
+    def answer(server):
+        result = server.post("/completion", prompt=prompt, n_predict=1, n_probs=1, temperature=0)
+        return result["timings"]["prompt_n"], result["completion_probabilities"][0]["logprob"]
+
+    with tapster(tmp_path / "data", path, "-t", 1) as server:
+        before, swipe = answer(server), answer(server)
+        with path.open("r+b") as file:
+            file.write(changed)
+        after = answer(server)
+    with tapster(tmp_path / "other", path, "-t", 1) as server:
+        cold = answer(server)
+
+    assert (before[0], swipe[0]) == (len(prompt), 1)
+    assert after == cold != before

@@ -1,0 +1,1 @@
+"""The flags and launcher files of llama-server and KoboldCpp, read as Tapster's own."""

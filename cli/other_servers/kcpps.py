@@ -1,0 +1,63 @@
+"""Reads a KoboldCpp launcher file, which is a JSON object of its flags."""
+
+import json
+import os
+from pathlib import Path
+
+from tapster.cli.other_servers.tables import OTHER_FLAGS
+from tapster.cli.other_servers.translation import translate
+from tapster.native.errors import StartupError
+from tapster.presets.files.file_set import explain
+from tapster.presets.settings import forms
+from tapster.presets.settings.forms import Json
+
+# Keys that are flags of Tapster's own. `model` may also hold a list or an address.
+_OWN = ("host", "port", "threads", "device")
+# Zero is a real choice for these, and for every other key it means that it is not set.
+_ZERO_COUNTS = ("--gpulayers",)
+# The launcher's notes to itself.
+_NOT_SETTINGS = ("config", "istemplate")
+
+
+def read_kcpps(path: Path) -> Json:
+    """Gives Tapster's flags. The launcher saves every key, so unset ones are passed over."""
+    keys = _read(path)
+    flags = {key: keys.pop(key) for key in _OWN if keys.get(key)}
+    if model := keys.pop("model_param", None) or keys.get("model"):
+        keys["model_param"] = model
+    given = [
+        (f"--{key}", value)
+        for key, value in keys.items()
+        if key not in ("model", *_NOT_SETTINGS) and _is_set(f"--{key}", value)
+    ]
+    try:
+        flags |= translate(given)
+    except StartupError as error:
+        raise StartupError(f"{path}: {error}") from error
+    for key in ("model", "chat_template_file"):
+        if key in flags and os.path.exists(beside := path.parent / str(flags[key])):
+            flags[key] = str(beside)
+    return flags
+
+
+def _read(path: Path) -> Json:
+    try:
+        table = forms.table(json.loads(path.read_text("utf-8-sig")))
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not a usable KoboldCpp file: {explain(error)}") from error
+    keys = {key.strip().lower(): v.strip() if isinstance(v, str) else v for key, v in table.items()}
+    if len(keys) < len(table):
+        raise StartupError(f"{path} sets a key twice, in different spellings.")
+    return keys
+
+
+def _is_set(name: str, value: object) -> bool:
+    flag, spelled = OTHER_FLAGS.get(name), str(value).lower()
+    if value == []:
+        # As the bare flag does, this chooses a back end and leaves its devices open.
+        return flag is not None and flag.target in ("cuda_options", "vulkan_devices")
+    if spelled in ("0", "0.0"):
+        return name in _ZERO_COUNTS
+    if spelled == "false":
+        return flag is not None and flag.target == "reasoning"
+    return value is not None and spelled != ""

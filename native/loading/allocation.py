@@ -1,0 +1,57 @@
+"""Opens a model and its context at a placement, for real or only to be measured."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from tapster.native.backend import ReportProgress
+from tapster.native.cache.span_pool import BLOCK_CELLS, sequences_needed
+from tapster.native.errors import StartupError
+from tapster.native.libllama.context import Context
+from tapster.native.libllama.model import Model, Weights
+from tapster.native.libllama.padding import FAST_BATCH, Padding
+from tapster.native.loading import reuse
+
+
+def allocate(
+    path: Path, weights: Weights, cleanup: ExitStack, report: ReportProgress | None = None
+) -> tuple[Model, Context]:
+    settings, size = weights.settings, weights.placement.context
+    model = Model(path, weights, report)
+    cleanup.callback(model.close)
+    if not model.writes_text:
+        raise StartupError(f"{path} does not write text token by token. Use a chat model.")
+    if size > (_longest_position(model) or size):
+        raise StartupError(
+            f"This model has no position past {_longest_position(model)}. Lower --ctx-size."
+        )
+    if reuse.checkpoint_reason(model, settings):
+        cells, sequences, swa_full = size, settings.parallel, False
+    else:
+        cells, sequences = size + BLOCK_CELLS, sequences_needed(settings.parallel)
+        swa_full = model.sliding_window > 0
+    settings = settings.model_copy(update={"swa_full": swa_full, "ctx_size": size})
+    context = Context(model, settings, cells, sequences)
+    cleanup.callback(context.close)
+    context.padding = _padding(model, weights)
+    return model, context
+
+
+def _longest_position(model: Model) -> int | None:
+    """Only a model that has learned a table of positions has a last one."""
+    has_rope = model.has_plain_rope or model.setting("rope.dimension_count") is not None
+    return None if has_rope or model.has_recurrent_state else model.number("context_length")
+
+
+def _padding(model: Model, weights: Weights) -> Padding | None:
+    settings, placement = weights.settings, weights.placement
+    has_fast_kernel = (
+        not any(placement.layers)
+        and settings.flash_attn != "off"
+        and settings.cache_type_k == settings.cache_type_v in ("f16", "f32")
+        and min(settings.batch_size, settings.ubatch_size) >= FAST_BATCH
+    )
+    # Filler cannot be taken out of recurrent state, and a window keeps attention cheap anyway.
+    if not has_fast_kernel or model.has_recurrent_state or model.sliding_window:
+        return None
+    depth, width = model.number("block_count") or 0, model.number("embedding_length") or 0
+    return Padding(model.parameters, depth, width, placement.context)

@@ -1,0 +1,152 @@
+"""Fits a model to this machine, by having llama.cpp measure each placement that is considered."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tapster.native.errors import StartupError
+from tapster.native.libllama import devices, library
+from tapster.native.libllama.breakdown import Unmeasurable
+from tapster.native.libllama.devices import Gpu
+from tapster.native.libllama.model import Model, Weights, not_a_model
+from tapster.native.loading import hardware
+from tapster.native.loading.allocation import allocate
+from tapster.native.loading.placement import (
+    USUAL_CONTEXT,
+    Budget,
+    Chosen,
+    ModelShape,
+    Placer,
+    as_chosen,
+)
+from tapster.native.memory import MIB, Fit, MemoryUse, Placement
+from tapster.native.settings import CacheSettings, EngineSpec, ModelSettings
+
+log = logging.getLogger(__name__)
+
+# Left for the system, the server and the frontend.
+_RAM_MARGIN = 1024 * MIB
+_DRAFTS = ("eagle3", "dflash", "gemma4-assistant")
+
+
+def open_outline(spec: EngineSpec) -> Model:
+    """Loads the library, and of the model only its vocabulary and metadata."""
+    library.load(spec.library)
+    outline = Model(spec.path)
+    if outline.architecture in _DRAFTS:
+        outline.close()
+        raise not_a_model(spec.path, "a draft head, which only speeds another model up")
+    return outline
+
+
+def choose_gpus(settings: ModelSettings) -> list[Gpu]:
+    """In llama.cpp's order, which puts RPC servers first."""
+    if [name.lower() for name in settings.device] == ["none"]:
+        return []
+    remote = [gpu for endpoint in settings.rpc_servers for gpu in devices.connect(endpoint)]
+    local = devices.local_gpus()
+    gpus = [*remote, *devices.preferred(local)]
+    if settings.device:
+        known = {gpu.name.lower(): gpu for gpu in (*remote, *local)}
+        if unknown := [name for name in settings.device if name.lower() not in known]:
+            names = ", ".join(gpu.name for gpu in known.values()) or "no GPU"
+            raise StartupError(f"--device names {unknown[0]}, but llama.cpp sees {names}.")
+        gpus = [known[name.lower()] for name in settings.device]
+    if gpus and settings.main_gpu >= len(gpus):
+        raise StartupError(
+            f"--main-gpu is {settings.main_gpu}, but the GPUs count from 0 to {len(gpus) - 1}."
+        )
+    return gpus[settings.main_gpu :][:1] if settings.split_mode == "none" else gpus
+
+
+def cache_ram_budget(settings: CacheSettings) -> int:
+    return (
+        hardware.default_ram_budget() if settings.ram_mib is None else int(settings.ram_mib * MIB)
+    )
+
+
+def _for_each(values: Sequence[float], gpus: Sequence[Gpu]) -> list[int]:
+    """MiB as bytes. The last value also stands for the GPUs after it."""
+    return [int(values[min(n, len(values) - 1)] * MIB) for n in range(len(gpus))]
+
+
+class Fitter:
+    def __init__(self, spec: EngineSpec, outline: Model, gpus: Sequence[Gpu]) -> None:
+        self._spec, self._gpus = spec, gpus
+        threads = spec.settings.threads or hardware.default_threads()
+        self.settings = settings = spec.settings.model_copy(update={"threads": threads})
+        self.shape = ModelShape(
+            layers=(outline.number("block_count") or 1) + 1,
+            trained_context=outline.number("context_length") or USUAL_CONTEXT,
+            has_experts=bool(outline.number("expert_count")),
+        )
+        stated = _for_each(settings.gpu_memory, gpus) if settings.gpu_memory else []
+        self._free = tuple(stated or (gpu.free_bytes for gpu in gpus))
+
+    def weights(self, placement: Placement, *, is_simulated: bool = False) -> Weights:
+        return Weights(self.settings, self._gpus, placement, is_simulated)
+
+    def measure(self, placement: Placement) -> MemoryUse:
+        with ExitStack() as cleanup:
+            _, context = allocate(
+                self._spec.path, self.weights(placement, is_simulated=True), cleanup
+            )
+            return context.memory_use(self._gpus)
+
+    def place(self) -> Placement:
+        chosen, budget = self._chosen(), self._budget()
+        # These modes spread each layer over all GPUs, and llama.cpp's own fit does not try them.
+        if self._gpus and self.settings.split_mode in ("row", "tensor"):
+            return as_chosen(self.shape, chosen, budget)
+        try:
+            return Placer(self.shape, chosen, budget, self.measure).place()
+        except Unmeasurable as error:
+            log.warning(
+                "This llama.cpp cannot say what fits, as %s. Set --gpu-layers yourself.", error
+            )
+            return as_chosen(self.shape, chosen, budget)
+
+    def _chosen(self) -> Chosen:
+        settings, blocks = self.settings, self.shape.layers - 1
+        named = {"auto": None, "all": self.shape.layers}
+        layers = settings.gpu_layers
+        split = (*settings.tensor_split, *[0.0] * len(self._gpus))[: len(self._gpus)]
+        experts = blocks if settings.cpu_moe else min(blocks, settings.n_cpu_moe)
+        places_tensors = experts or settings.override_tensor
+        return Chosen(
+            context=settings.ctx_size,
+            gpu_layers=named[layers] if isinstance(layers, str) else layers,
+            split=split if len(split) > 1 and any(split) else (),
+            cpu_experts=frozenset(range(experts if self.shape.has_experts else 0))
+            if places_tensors
+            else None,
+        )
+
+    def _budget(self) -> Budget:
+        margins = _for_each(self.settings.fit_target or (0,), self._gpus)
+        gpus = tuple(
+            max(0, free - margin) for free, margin in zip(self._free, margins, strict=True)
+        )
+        return Budget(gpus, hardware.free_ram() - cache_ram_budget(self._spec.cache) - _RAM_MARGIN)
+
+    def describe(self, placement: Placement, use: MemoryUse | None) -> Fit:
+        names = tuple(f"{gpu.name} ({gpu.description})" for gpu in self._gpus)
+        return Fit(placement, self.shape.layers, names, self._free, use)
+
+
+def dry_run(spec: EngineSpec) -> Fit:
+    """Allocates nothing. For stated GPUs that this machine lacks, the CPU stands in."""
+    outline, stated = open_outline(spec), len(spec.settings.gpu_memory)
+    gpus = choose_gpus(spec.settings)
+    if stated > len(gpus):
+        stand_ins = devices.connect(devices.serve_stand_ins(stated))
+        gpus = [
+            replace(gpu, name=f"GPU{n}", description="stated") for n, gpu in enumerate(stand_ins)
+        ]
+    fitter = Fitter(spec, outline, gpus[: stated or None])
+    placement = fitter.place()
+    try:
+        return fitter.describe(placement, fitter.measure(placement))
+    except Unmeasurable:
+        return fitter.describe(placement, None)

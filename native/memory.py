@@ -1,0 +1,67 @@
+"""Where a model's parts go, and how much memory they take there."""
+
+from dataclasses import dataclass
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Placement:
+    context: int
+    # How many layers each GPU holds. They are the model's last, in order, and the output is one.
+    layers: tuple[int, ...] = ()
+    # The layers whose experts stay in RAM, wherever the rest of the layer is.
+    cpu_experts: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """In bytes."""
+
+    model: int = 0
+    kv: int = 0
+    compute: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.model + self.kv + self.compute
+
+    def __add__(self, other: "Buffers") -> "Buffers":
+        return Buffers(self.model + other.model, self.kv + other.kv, self.compute + other.compute)
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    gpus: tuple[Buffers, ...]
+    ram: Buffers
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A placement as it is shown to the user."""
+
+    placement: Placement
+    total_layers: int
+    gpu_names: tuple[str, ...]
+    gpu_free_bytes: tuple[int, ...]
+    # None if this build of llama.cpp cannot tell.
+    use: MemoryUse | None
+
+    def lines(self) -> list[str]:
+        placement = self.placement
+        summary = f"Layers on the GPU: {sum(placement.layers)} of {self.total_layers}."
+        if placement.cpu_experts:
+            summary += f" The experts of {len(placement.cpu_experts)} layers stay in RAM."
+        lines = [summary, f"Context: {placement.context} tokens."]
+        if self.use:
+            for name, layers, free, used in zip(
+                self.gpu_names, placement.layers, self.gpu_free_bytes, self.use.gpus, strict=True
+            ):
+                lines.append(f"{name}, {free / MIB:.0f} MiB free: {layers} layers, {_sizes(used)}.")
+            lines.append(f"RAM: {_sizes(self.use.ram)}.")
+        return lines
+
+
+def _sizes(buffers: Buffers) -> str:
+    sizes = {"model": buffers.model, "KV": buffers.kv, "compute": buffers.compute}
+    return ", ".join(f"{name} {size / MIB:.1f} MiB" for name, size in sizes.items())

@@ -1,0 +1,1 @@
+"""Gets a build of the pinned llama.cpp for this machine: finds, downloads or compiles it."""

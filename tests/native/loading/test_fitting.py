@@ -1,0 +1,132 @@
+"""What llama.cpp measures, against what it then allocates. RPC servers stand in for GPUs."""
+
+import re
+
+import pytest
+
+from tapster.cli.main import main
+from tests.support.apis import ask
+from tests.support.hollow_models import write_gemma4_26b
+from tests.support.rpc import rpc_server
+from tests.support.server import tapster
+from tests.support.tiny_models import KINDS
+
+LAYERS = 6
+SIZES = r"model ([\d.]+) MiB, KV ([\d.]+) MiB, compute ([\d.]+) MiB"
+
+
+@pytest.fixture(scope="module")
+def gpus():
+    with rpc_server() as first, rpc_server() as second:
+        yield first, second
+
+
+def dry_run(capsys, tmp_path, model, *flags):
+    assert main(list(map(str, [model, "--dry-run", "--data-dir", tmp_path, *flags]))) == 0
+    return capsys.readouterr().out
+
+
+def sizes_in(text):
+    return [float(size) for line in re.findall(SIZES, text) for size in line]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dry_run_agrees_with_what_is_allocated(tiny_model, gpus, capsys, tmp_path, kind):
+    model, shared = tiny_model(kind, LAYERS), ("-c", 4096, "-t", 1, "--fit-target", 0)
+    weights, kv, compute, *_ = sizes_in(
+        dry_run(capsys, tmp_path, model, *shared, "--gpu-memory", 999)
+    )
+    # Two of these hold the buffers, but only a part of the model.
+    memory = round(compute + 0.3 * weights + (0.6 if kind == "experts" else 0.3) * kv, 2)
+    shared += ("--gpu-memory", f"{memory},{memory}")
+    foretold = dry_run(capsys, tmp_path, model, *shared)
+
+    with tapster(tmp_path, model, *shared, "--rpc", ",".join(gpus)) as server:
+        assert ask(server, "text", "Hi", max_tokens=2, ignore_eos=True).timings["predicted_n"] == 2
+
+    summary = re.search(r"Layers on the GPU: (\d) of 7.*", foretold)
+    assert summary[0] in server.log
+    assert re.findall(r"\d layers, model", foretold) == re.findall(r"\d layers, model", server.log)
+    assert "stay in RAM" in summary[0] if kind == "experts" else 0 < int(summary[1]) < 7
+    # Sizes are printed to a tenth of a MiB.
+    assert sizes_in(server.log) == pytest.approx(sizes_in(foretold), rel=0.05, abs=0.11)
+    assert len(sizes_in(foretold)) == 9 and sum(sizes_in(server.log)[:3]) <= memory + 0.15
+
+
+def test_gemma_4_is_measured_by_its_window_and_its_heads(capsys, tmp_path):
+    model = write_gemma4_26b(tmp_path / "hollow.gguf")
+
+    short, grown, small = (
+        dry_run(capsys, tmp_path, model, *flags, "-cram", 0)
+        for flags in (
+            ("--gpu-memory", 24_000, "-c", 8192),
+            ("--gpu-memory", 24_000),
+            ("--gpu-memory", 8000),
+        )
+    )
+
+    assert all("Layers on the GPU: 31 of 31." in text for text in (short, grown, small))
+    assert [round(sizes_in(text)[1] / 1024, 1) for text in (short, grown)] == [1.0, 1.5]
+    assert "Context: 32768" in grown and "stay in RAM" not in grown
+    assert "Context: 8192" in small and "stay in RAM" in small
+    assert 8000 - 1024 - 410 < sum(sizes_in(small)[:3]) <= 8000 - 1024
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["-ngl", 3], ["3 of 7."]),
+        (["-ts", "5,2"], ["5 layers, model", "2 layers, model"]),
+        (["--cpu-moe"], ["7 of 7. The experts of 6 layers stay in RAM."]),
+        (["-ncmoe", 2], ["7 of 7. The experts of 2 layers stay in RAM."]),
+        (["-ot", r"blk\.[0-3]\..*exps=CPU"], ["7 of 7.\n", "RAM: model 6.1 MiB"]),
+    ],
+)
+def test_the_users_own_placement_is_followed(tiny_model, capsys, tmp_path, flags, said):
+    printed = dry_run(
+        capsys, tmp_path, tiny_model("experts", LAYERS), "--gpu-memory", "9000,9000", *flags
+    )
+
+    assert all(text in printed for text in said), printed
+
+
+def test_one_gpu_of_several_can_be_chosen(tiny_model, gpus, capsys, tmp_path):
+    for flags in (["-sm", "none", "-mg", 1], ["--device", "rpc1"]):
+        printed = dry_run(capsys, tmp_path, tiny_model(), "--rpc", ",".join(gpus), *flags)
+        assert gpus[1] in printed and gpus[0] not in printed
+
+    assert main([str(tiny_model()), "--dry-run", "--rpc", gpus[0], "--device", "CUDA7"]) == 1
+    assert "--device names CUDA7, but llama.cpp sees RPC0" in capsys.readouterr().err
+
+
+def test_a_model_spread_over_gpus_and_ram_splices_and_answers_as_on_the_cpu(
+    tiny_model, gpus, tmp_path
+):
+    story = " ".join(str(number * 7919) for number in range(90))
+
+    def spliced(*flags):
+        with tapster(
+            tmp_path,
+            tiny_model("experts", LAYERS),
+            "-t",
+            1,
+            "--cache-mode",
+            "splice",
+            "--cache-disk",
+            0,
+            "--no-heal",
+            *flags,
+        ) as server:
+            server.post("/completion", prompt=f"Card. {story}", n_predict=1)
+            answer = server.post(
+                "/completion", prompt=f"Lore! Card. {story}", n_predict=1, n_probs=5
+            )
+        assert answer["timings"]["cache_moved_n"] > 350
+        return {
+            top["id"]: top["logprob"]
+            for top in answer["completion_probabilities"][0]["top_logprobs"]
+        }
+
+    assert spliced("--rpc", ",".join(gpus), "-ngl", 5, "-ncmoe", 4) == pytest.approx(
+        spliced("--device", "none"), abs=0.02
+    )

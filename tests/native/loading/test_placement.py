@@ -1,0 +1,121 @@
+"""The placement of layers, against a made-up model whose sizes are known."""
+
+import random
+
+import pytest
+
+from tapster.native.loading.placement import Budget, Chosen, ModelShape, Placer, share_out
+from tapster.native.memory import MIB, Buffers, MemoryUse, Placement
+
+
+class Sizes:
+    def __init__(self, dense, experts, kv, trained=131_072):
+        """For each layer: its bytes, its experts' bytes, and its KV bytes for each token."""
+        self.dense, self.experts, self.kv = dense, experts, kv
+        self.shape = ModelShape(len(dense) + 1, trained, any(experts))
+        self.measured = 0
+
+    def measure(self, placement):
+        self.measured += 1
+        owners = [gpu for gpu, count in enumerate(placement.layers) for _ in range(count)]
+        owners = [None] * (self.shape.layers - len(owners)) + owners
+        used = {owner: Buffers(compute=300 * MIB) for owner in owners}
+        used.setdefault(None, Buffers())
+        used[owners[-1]] += Buffers(model=500 * MIB)
+        for layer, owner in enumerate(owners[:-1]):
+            used[owner] += Buffers(self.dense[layer], self.kv[layer] * placement.context)
+            used[None if layer in placement.cpu_experts else owner] += Buffers(self.experts[layer])
+        return MemoryUse(
+            tuple(used.get(gpu, Buffers()) for gpu in range(len(placement.layers))), used[None]
+        )
+
+    def place(self, *gpus, ram=64_000, **chosen):
+        budget = Budget(tuple(mib * MIB for mib in gpus), ram * MIB)
+        return Placer(self.shape, Chosen(**chosen), budget, self.measure).place()
+
+
+def nemo(**options):
+    """Mistral Nemo at Q4_K_M: each layer takes 192 MiB with 8,192 tokens."""
+    return Sizes([160 * MIB] * 40, [0] * 40, [4096] * 40, **options)
+
+
+def moe():
+    return Sizes([50 * MIB] * 36, [1600 * MIB] * 36, [1024] * 36)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "layers", "context"),
+    [
+        ((), (), 32_768),
+        ((200,), (0,), 8192),
+        ((6000,), (28,), 8192),
+        ((8480,), (41,), 8192),
+        ((10_000,), (41,), 17_408),
+        ((23_000,), (41,), 32_768),
+        ((3000, 3000), (14, 12), 8192),
+        ((24_000, 8000), (31, 10), 32_768),
+    ],
+)
+def test_layers_come_before_a_longer_context(gpus, layers, context):
+    assert nemo().place(*gpus) == Placement(context, layers)
+
+
+def test_the_context_stays_within_the_training_the_ram_and_the_users_choice():
+    assert nemo(trained=20_000).place(23_000).context == 20_000
+    assert nemo(trained=2048).place(23_000).context == 2048
+    assert nemo().place(ram=10_000).context == 17_408
+    assert nemo().place(ram=1000).context == 8192
+    assert nemo().place(23_000, context=4096) == Placement(4096, (41,))
+    assert nemo().place(8480, context=16_384) == Placement(16_384, (35,))
+
+
+def test_what_the_user_fixed_is_kept():
+    assert nemo().place(3000, gpu_layers=99) == Placement(8192, (41,))
+    assert nemo().place(3000, 9000, split=(3, 1)).layers == (14, 4)
+    assert moe().place(23_000, cpu_experts=frozenset(range(30))).cpu_experts == frozenset(range(30))
+
+
+def test_experts_leave_the_gpu_before_any_layer_does():
+    one, two, small = moe().place(23_000), moe().place(23_000, 23_000), moe().place(2000)
+
+    assert (one.layers, len(one.cpu_experts), one.context) == ((37,), 36 - 12, 8192)
+    assert (sum(two.layers), len(two.cpu_experts)) == (37, 36 - 13 - 13)
+    assert (small.layers, len(small.cpu_experts)) == ((21,), 36)
+
+
+def test_layers_are_shared_out_as_llama_cpp_does_it():
+    assert [share_out(33, shares) for shares in ((1,), (3, 1), (0, 1), (0, 0))] == [
+        (33,),
+        (25, 8),
+        (0, 33),
+        (17, 16),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_any_placement_fits_wastes_little_and_takes_few_measurements(seed):
+    chance = random.Random(seed)
+    count, expert = chance.randint(1, 80), chance.choice([0, 0, 200, 1500]) * MIB
+    sizes = Sizes(
+        [chance.randint(50, 300) * MIB for _ in range(count)],
+        [expert if layer or count == 1 else 0 for layer in range(count)],
+        [chance.choice([0, 4096]) for _ in range(count)],
+    )
+    gpus = [chance.choice([0, 700, 5000, 11_000, 23_000]) for _ in range(chance.randint(1, 3))]
+
+    placement = sizes.place(*gpus)
+
+    assert sizes.measured <= 5 + 14 * len(gpus)
+    spare = [
+        mib * MIB - used.total
+        for mib, used in zip(gpus, sizes.measure(placement).gpus, strict=True)
+    ]
+    assert min(spare) >= 0 and sum(placement.layers) <= count + 1
+    if sum(placement.layers) <= count:
+        # No GPU has room for the output layer, or one more of the largest, and its buffers.
+        assert max(spare) < (500 + 300) * MIB
+        assert len(placement.cpu_experts) == (count if expert else 0)
+    elif placement.cpu_experts:
+        assert spare[-1] < expert + 332 * MIB or placement.cpu_experts.isdisjoint(
+            range(count + 1 - placement.layers[-1], count)
+        )
