@@ -10,10 +10,14 @@ from starlette.routing import Route
 
 from tapster.native.errors import TapsterError
 from tapster.proxy.config import Config
+from tapster.proxy.dialects.anthropic import MESSAGES
+from tapster.proxy.dialects.blocks import BlockApi
+from tapster.proxy.dialects.dialect import Api
 from tapster.proxy.dialects.kobold import KoboldApi
 from tapster.proxy.dialects.llamacpp import LlamaCppApi
 from tapster.proxy.dialects.open_requests import OpenRequests
 from tapster.proxy.dialects.openai import OpenAiApi
+from tapster.proxy.dialects.responses import RESPONSES
 from tapster.proxy.http import access, page_paths
 from tapster.proxy.http.canonical_paths import CanonicalPaths
 from tapster.proxy.http.errors import HttpError, Problem
@@ -46,7 +50,12 @@ def build_app(service: Service, site: Site, config: Config) -> Starlette:
     requests = OpenRequests(service, keys)
     kobold = KoboldApi(service, requests, protected=keys.are_required)
     openai = OpenAiApi(service, requests)
-    apis = (kobold, LlamaCppApi(service, requests), openai)
+    apis: tuple[Api, ...] = (
+        kobold,
+        LlamaCppApi(service, requests),
+        openai,
+        *(BlockApi(api, service, requests) for api in (MESSAGES, RESPONSES)),
+    )
     routes = [route for api in apis for route in api.routes]
     routes += [_lacking(feature, path) for feature, paths in _LACKING.items() for path in paths]
     routes += [last_prompt_route(service.history), metrics_route(service)]

@@ -37,6 +37,11 @@ _MODEL_FLAGS = (
     ("--alias -a", "NAME", "the name that frontends are shown"),
     ("--chat-format", "NAME", "a layout in place of the model's template, such as chatml"),
     ("--chat-template-file", "FILE", "a Jinja template in place of the model's own"),
+    (
+        "--reasoning-budget",
+        "N",
+        "the most tokens that a reply may reason for; 0 is none (no limit)",
+    ),
     ("--unload-after", "SECONDS", "free the model's memory when it has been idle this long"),
     ("--rpc-servers --rpc", "HOST:PORT,...", "llama.cpp RPC servers to spread the layers over"),
     ("--ctx-size -c", "N", "tokens of context, shared by all requests (8192 to 32768, as fits)"),

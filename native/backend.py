@@ -25,6 +25,8 @@ class ModelInfo:
     # A remote server that lays a chat out itself, and writes its own tool calls.
     takes_messages: bool = False
     tokenizes: bool = True
+    # The file's general.sampling values, by the rest of their keys.
+    sampling: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from pydantic import Field
 from tapster.native.frozen import Frozen
 
 Role = Literal["system", "user", "assistant"]
+# How a prompt ends: where the assistant writes, inside the last message, or just after it.
+Ending = Literal["reply", "open", "closed"]
 
 
 class Tool(Frozen):
@@ -28,6 +30,7 @@ class Message(Frozen):
     # The speaker's, or for a tool's result the tool's.
     name: str = ""
     calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
     # For a tool's result.
     call_id: str = ""
 

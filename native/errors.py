@@ -45,11 +45,13 @@ class RequestError(TapsterError):
 
 
 class PromptTooLong(RequestError):
-    def __init__(self, tokens: int, context: int, what: str = "The prompt") -> None:
+    def __init__(
+        self, tokens: int, context: int, what: str = "The prompt", *, is_estimate: bool = False
+    ) -> None:
         super().__init__(
-            f"{what} has {tokens} tokens, which leaves no room for a reply in a context of "
-            f"{context}. Lower the context size in your frontend, or restart Tapster with a "
-            "larger --ctx-size."
+            f"{what} has {'about ' if is_estimate else ''}{tokens} tokens, which leaves no room "
+            f"for a reply in a context of {context}. Lower the context size in your frontend, or "
+            "restart Tapster with a larger --ctx-size."
         )
         self.tokens = tokens
         self.context = context

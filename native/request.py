@@ -76,6 +76,32 @@ class Constraint(Frozen):
     field: str
     # Text that the model may write with control tokens, which are otherwise banned.
     markup: tuple[str, ...] = ()
+    # The end of the prompt, if it is a reply under this constraint that is being continued.
+    begun: str = ""
+
+
+class Thinking(Frozen):
+    """How a reply marks its reasoning, and what holds while that lasts."""
+
+    opens: tuple[str, ...] = ("<think>",)
+    closes: tuple[str, ...] = ("</think>",)
+    # What else a model writes around its answer.
+    markup: tuple[str, ...] = ()
+    # Whether the prompt ends inside the reasoning.
+    is_open: bool = False
+    # Whether the model is likely to reason. A constraint then starts after that.
+    is_expected: bool = False
+    # Whether stop strings and banned phrases hold only in the answer.
+    is_shielded: bool = False
+    budget: Count | None = None
+    # Is written for the model once the budget is spent.
+    closing: str = "</think>"
+    # A token that starts a tool call. While the model reasons, it counts as closing the reasoning.
+    interruption: str = ""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (*self.opens, *self.closes, *self.markup)
 
 
 class GenerationSettings(Frozen):
@@ -113,6 +139,7 @@ class EngineRequest(GenerationSettings):
     # In place of the prompt, for a backend that `takes_messages`.
     chat: RemoteChat | None = None
     constraint: Constraint | None = None
+    thinking: Thinking | None = None
     # Also gives each prompt token's probability.
     score_prompt: bool = False
     # The settings that the caller sent. A remote server that lacks one of them is worth a warning.

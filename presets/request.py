@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tapster.native.chat import Message, ToolUse
+from tapster.native.chat import Ending, Message, ToolUse
 from tapster.native.request import Constraint, Piece
 from tapster.presets.files.schema import AuthorsNote
 from tapster.presets.settings.values import RequestSettings
@@ -31,6 +31,7 @@ class Request:
     given: frozenset[str] = frozenset()
     constraint: Constraint | None = None
     tool_use: ToolUse = field(default_factory=ToolUse)
+    ending: Ending = "reply"
     # Asks for the prompt back, with its tokens' probabilities if the reply has them.
     echo: bool = False
     setup: ChatSetup | None = None

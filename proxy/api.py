@@ -141,7 +141,9 @@ class Model:
             weakref.finalize(generator := chunks(), cancel)
             return generator
         try:
-            return self._run(encoding.whole(completion, encoder))
+            answer = self._run(encoding.whole(completion, encoder))
+            assert isinstance(answer, dict)
+            return answer
         finally:
             cancel()
 

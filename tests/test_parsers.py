@@ -111,8 +111,7 @@ def test_requests(rig):
                 request.constraint,
                 template.call_format,
                 (),
-                may_think=True,
-                is_open=False,
+                ["<think>"],
             ):
                 Grammar(constraint, vocabulary)
         chat = (

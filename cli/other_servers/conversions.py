@@ -68,12 +68,6 @@ def _chat_template(value: Any) -> Json:
     return {"chat_format": name}
 
 
-def _reasoning_budget(value: Any) -> Json:
-    if forms.integer(value):
-        raise ValueError("Tapster can only switch reasoning off, with 0")
-    return {"defaults": {"enable_thinking": False}}
-
-
 def _logit_bias(value: Any) -> Json:
     if not (found := re.fullmatch(r"(\d+)([+-].+)", value)):
         raise ValueError("must be a token's id and a signed number, such as 15043-1")
@@ -136,8 +130,10 @@ CONVERSIONS: dict[str, Callable[[Any], Json]] = {
     "chat_template": _chat_template,
     "template_variables": lambda value: {"defaults": {"chat_template_kwargs": _table(value)}},
     "request_defaults": lambda value: {"defaults": _table(value)},
-    "reasoning": lambda value: {"defaults": {"enable_thinking": forms.switch(value)}},
-    "reasoning_budget": _reasoning_budget,
+    # llama-server's "auto" switches reasoning on wherever the template has a switch.
+    "reasoning": lambda value: {
+        "defaults": {"enable_thinking": value == "auto" or forms.switch(value)}
+    },
     "ignore_eos": lambda _: {"defaults": {"ignore_eos": True}},
     "render_special": lambda _: {"defaults": {"render_special": True}},
     "no_bos": lambda _: {"defaults": {"add_bos_token": False}},

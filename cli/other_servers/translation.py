@@ -85,6 +85,8 @@ def settle(flags: Json) -> Json:
         raise StartupError("--hf-file needs --hf-repo.")
     if repo:
         flags["model"] = f"{repo.partition(':')[0]}:{file}" if file else repo
+    if (budget := flags.pop("reasoning_budget", None)) is not None:
+        flags = merged(flags, {"defaults": {"reasoning_budget": budget}})
     if flags.pop("unfitted", False):
         flags.setdefault("gpu_layers", "all")
     if flags.pop("autofit", False):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from tapster.native.backend import CachedChat, ModelInfo, ReportProgress
 from tapster.native.engine.idle_work import IdleWork
 from tapster.native.engine.job import Job
-from tapster.native.engine.prompt import encode
+from tapster.native.engine.prompt import encode, forget_texts
 from tapster.native.engine.scheduler import Scheduler
 from tapster.native.errors import SHUTTING_DOWN, EngineError, Unavailable
 from tapster.native.events import EventSink
@@ -55,6 +55,7 @@ class Engine:
             bos=vocabulary.spelling(vocabulary.bos),
             eos=vocabulary.spelling(vocabulary.eos),
             control_spellings=tuple(map(vocabulary.spelling, sorted(vocabulary.controls))),
+            sampling=loaded.sampling,
         )
 
     def _run(self, spec: EngineSpec, report: ReportProgress, loading: Future[Loaded]) -> None:
@@ -123,6 +124,7 @@ class Engine:
 
     def forget(self, owner: str) -> None:
         self._inbox.put(order := _Forget(owner))
+        forget_texts()
         order.done.wait()
 
     def cached_chats(self) -> tuple[CachedChat, ...]:

@@ -22,6 +22,7 @@ from tapster.native.sampling.logprobs import with_logprobs
 from tapster.native.sampling.phrase_guard import PhraseGuard
 from tapster.native.sampling.sampler import Sampler
 from tapster.native.sampling.text_stream import TextStream
+from tapster.native.sampling.thinking_budget import ThinkingBudget
 
 
 def _longest_reply(request: EngineRequest, room: int) -> int:
@@ -38,16 +39,18 @@ class Job:
         self.request = request
         self.events = events
         self.prompt = fit_prompt(request, vocabulary, context)
-        self._grammar = None
+        thinking, self._grammar = request.thinking, None
         if request.constraint:
             # Imported late, as most servers never hold a reply to anything.
             from tapster.native.sampling.grammar import Grammar
 
-            self._grammar = Grammar(request.constraint, vocabulary)
+            self._grammar = Grammar(request.constraint, vocabulary, thinking)
         self.sampler = Sampler(
             request.sampling, vocabulary, self.prompt.tokens, context, self._grammar
         )
         self._markup = self._grammar.markup_tokens if self._grammar else frozenset()
+        self._markup |= vocabulary.controls_in(thinking.markers) if thinking else set()
+        self._budget = ThinkingBudget(thinking, vocabulary) if thinking else None
         first = int(self.prompt.tokens[0])
         self._scores = [Token(first, vocabulary.piece(first))]
         self.max_tokens = _longest_reply(request, room=context - len(self.prompt.tokens))
@@ -57,7 +60,7 @@ class Job:
         self._vocabulary = vocabulary
         banned = request.sampling.banned_phrases
         self._guard = PhraseGuard(banned, self._visible_piece) if banned else None
-        self._text = TextStream(request.stop, keep_stop=request.keep_stop)
+        self._text = TextStream(request.stop, keep_stop=request.keep_stop, thinking=thinking)
         # Tokens wait with their text, or their probabilities would give a stop string away.
         self._unsent: deque[tuple[int, Token]] = deque()
         self._queued = time.perf_counter()
@@ -105,7 +108,8 @@ class Job:
             return "eos"
         if not self.max_tokens:
             return "length"
-        token = self.sampler.pick(logits, self._guard.allows if self._guard else None)
+        due = self._due_token()
+        token = self._pick(logits) if due is None else self.sampler.take(due)
         self._reply.append(token)
         if token in self._vocabulary.endings and (self.request.stop_at_eos or self._grammar):
             self._write_held()
@@ -114,7 +118,7 @@ class Job:
             self._send(self._text.feed(self._vocabulary.piece(token), visible=False))
             return "eos"
         chosen = self._described(token, logits)
-        if self._guard is None:
+        if self._guard is None or due is not None or not self._is_guarded(token):
             self._write([chosen])
         elif taken_back := self._guard.push(chosen):
             del self._reply[-taken_back:]
@@ -131,6 +135,33 @@ class Job:
             return "length"
         self.lease.append(token)
         return None
+
+    def _due_token(self) -> int | None:
+        """The next token of the marker that closes the reasoning, if its budget is spent."""
+        if self._budget is None:
+            return None
+        if self._text.is_reasoning:
+            is_holding = self._guard is not None and self._guard.is_holding
+            self._budget.spend(may_close=self._text.can_be_interrupted and not is_holding)
+        due = self._budget.due
+        # A caller's own grammar may have other plans for the block.
+        if due and self._grammar and not self._grammar.allows(due[0]):
+            due.clear()
+        return due.popleft() if due else None
+
+    def _pick(self, logits: Logits) -> int:
+        if self._budget and self._text.is_reasoning:
+            logits = self._budget.closing_before_calls(logits)
+        guard = self._guard
+        if guard is None:
+            return self.sampler.pick(logits, None)
+        self.sampler.bans_letters = guard.is_holding or not self._text.is_shielded()
+        return self.sampler.pick(logits, lambda t: not self._is_guarded(t) or guard.allows(t))
+
+    def _is_guarded(self, token: int) -> bool:
+        """Whether banned phrases hold for this as the next token."""
+        assert self._guard
+        return self._guard.is_holding or not self._text.is_shielded(self._vocabulary.piece(token))
 
     def _described(self, token: int, logits: Logits) -> Token:
         if self.request.logprobs is None:

@@ -93,5 +93,10 @@ class Vocabulary:
             self._pieces[token] = buffer.raw
         return self._pieces[token]
 
+    def controls_in(self, texts: Sequence[str]) -> frozenset[int]:
+        """The control tokens that these texts spell."""
+        text = "\0".join(texts)
+        return frozenset(token for token in self.controls if self.spelling(token) in text)
+
     def spelling(self, token: int | None) -> str:
         return "" if token is None else self.piece(token).decode(errors="replace")

@@ -30,6 +30,11 @@ from tapster.native.settings import EngineSpec, ModelSettings
 
 log = logging.getLogger(__name__)
 
+_SAMPLING_KEYS = (
+    *("sequence", "top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold", "temp"),
+    *("penalty_last_n", "penalty_repeat", "mirostat", "mirostat_tau", "mirostat_eta"),
+)
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -39,6 +44,7 @@ class Loaded:
     # Why the model's cells cannot be moved, if so.
     splice_ban: str | None
     fit: Fit
+    sampling: tuple[tuple[str, str], ...]
 
 
 def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = None) -> Loaded:
@@ -71,7 +77,13 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     disk_mib = spec.cache.disk_mib if disk else 0
     log.info("Cache mode %s; %d MiB of RAM, %d MiB of disk.", spec.cache.mode, ram / MIB, disk_mib)
     cache = Cache(pool, Store(ram, disk), placement.context)
-    return Loaded(cache, vocabulary, outline.metadata("tokenizer.chat_template"), ban, fit)
+    template = outline.metadata("tokenizer.chat_template")
+    return Loaded(cache, vocabulary, template, ban, fit, _sampling(outline))
+
+
+def _sampling(outline: Model) -> tuple[tuple[str, str], ...]:
+    values = ((key, outline.metadata(f"general.sampling.{key}")) for key in _SAMPLING_KEYS)
+    return tuple((key, value) for key, value in values if value)
 
 
 def _load_weights(

@@ -45,3 +45,7 @@ def top_p(logits: Logits, p: float, min_keep: int) -> Indexes:
     best = _best_first(logits, np.flatnonzero(weights >= floor))
     count = int(np.cumsum(weights[best], dtype=np.float64).searchsorted(p * total)) + 1
     return best[:count] if min(count, len(best)) >= min_keep else top_k(logits, min_keep)
+
+
+def possible(logits: Logits) -> Indexes:
+    return np.flatnonzero(np.isfinite(logits))

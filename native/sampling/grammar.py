@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from tapster.native.arrays import Logits
 from tapster.native.errors import EngineError, RequestError
 from tapster.native.libllama.vocabulary import Vocabulary
-from tapster.native.request import Constraint
+from tapster.native.request import Constraint, Thinking
 from tapster.native.sampling import lark
 from tapster.native.sampling.gbnf import gbnf_to_lark
 
@@ -53,10 +53,29 @@ def _as_lark(constraint: Constraint) -> str:
     return source
 
 
+def _after_thinking(source: str, thinking: Thinking) -> str:
+    """Lets free reasoning, and the markers that lead to the answer, come ahead of a grammar."""
+    rules, lead = [re.sub(r"(?m)^start:", "constrained:", source)], ""
+    if thinking.is_open or thinking.is_expected:
+        opening = "" if thinking.is_open else rf"\s{{0,2}}{lark.any_of(thinking.opens)}"
+        thought = lark.pattern(f"{opening}(?s:.*){lark.any_of(thinking.closes)}")
+        rules.append(f"thought[lazy]: {thought}")
+        lead = "(thought /[ \\n]{1,3}/?)" + ("" if thinking.is_open else "?")
+    if thinking.markup:
+        lead += f" {lark.pattern(lark.any_of(thinking.markup))}{{0,2}}"
+    return "\n".join([f"start: {lead} constrained", *rules])
+
+
 @lru_cache(maxsize=16)
-def _compiled(constraint: Constraint, vocabulary: Vocabulary) -> LLMatcher:
+def _compiled(
+    constraint: Constraint, thinking: Thinking | None, vocabulary: Vocabulary
+) -> LLMatcher:
     try:
-        matcher = LLMatcher(_tokenizer(vocabulary), _OPTIONS + _as_lark(constraint), log_level=0)
+        source = _as_lark(constraint)
+        source = _after_thinking(source, thinking) if thinking else source
+        matcher = LLMatcher(_tokenizer(vocabulary), _OPTIONS + source, log_level=0)
+        if constraint.begun:
+            matcher.consume_tokens(_tokenizer(vocabulary).greedy_tokenize(constraint.begun))
         # Some faults show only once a mask is computed.
         matcher.compute_bitmask()
         if matcher.is_error():
@@ -73,17 +92,16 @@ def _reason(matcher: LLMatcher) -> str:
 
 
 class Grammar:
-    def __init__(self, constraint: Constraint, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, constraint: Constraint, vocabulary: Vocabulary, thinking: Thinking | None = None
+    ) -> None:
         """Raises `RequestError` if the constraint does not compile."""
-        self._start = _compiled(constraint, vocabulary)
+        self._start = _compiled(constraint, thinking, vocabulary)
         self._matcher = self._start.deep_copy()
         self._endings = vocabulary.endings
         others = vocabulary.controls - vocabulary.endings
-        self.markup_tokens = frozenset(
-            token
-            for token in others
-            if any(vocabulary.spelling(token) in text for text in constraint.markup)
-        )
+        markup = (*constraint.markup, *(thinking.markers if thinking else ()))
+        self.markup_tokens = others & vocabulary.controls_in(markup)
         self._banned = np.array(sorted(others - self.markup_tokens), np.intp)
         self._ending_ids = np.array(sorted(self._endings), np.intp)
         self._next_mask()
@@ -98,6 +116,9 @@ class Grammar:
         may_end = self._matcher.is_accepting()
         self.is_complete = may_end and not self._allowed.any()
         self._allowed[self._ending_ids] = may_end
+
+    def allows(self, token: int) -> bool:
+        return bool(self._allowed[token])
 
     def mask(self, row: Logits) -> None:
         np.putmask(row, ~self._allowed[: len(row)], -np.inf)

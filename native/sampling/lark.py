@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 # Free whitespace lets a model write spaces until it runs out of tokens.
@@ -17,6 +18,15 @@ def pattern(regex: str) -> str:
     return (
         "/" + re.sub(r"(?s)\\.?|[/\n]", lambda found: escapes.get(found[0], found[0]), regex) + "/"
     )
+
+
+def escaped(text: str) -> str:
+    """For Python's regexes and Rust's alike, which reads \\< as a word's edge."""
+    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text).replace("\n", "\\n")
+
+
+def any_of(texts: Iterable[str]) -> str:
+    return f"(?:{'|'.join(map(escaped, texts))})"
 
 
 def json_value(schema: dict[str, Any]) -> str:

@@ -22,6 +22,10 @@ class PhraseGuard:
         # By position in the reply: a ban holds only where its phrase began.
         self._bans: dict[int, set[int]] = {}
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def allows(self, token: int) -> bool:
         """False if another token must be drawn from the same logits."""
         if token in self._bans.get(self._released + len(self._held), ()):

@@ -15,6 +15,7 @@ from tapster.native.request import Sampling
 from tapster.native.sampling.chain import build_chain
 from tapster.native.sampling.cuts import Cut
 from tapster.native.sampling.penalties import Penalties
+from tapster.native.warn_once import warn_once
 
 if TYPE_CHECKING:
     from tapster.native.sampling.grammar import Grammar
@@ -40,7 +41,12 @@ class Sampler:
         self._endings = np.array(sorted(vocabulary.endings), np.intp)
         self._tokens_until_end = settings.min_tokens
         self._bias = _bias_row(settings, vocabulary)
+        letters = frozenset(p.casefold() for p in settings.banned_phrases if len(p) == 1)
+        self._banned_letters = _tokens_holding(vocabulary, letters)
+        # A chat's reasoning is free of them.
+        self.bans_letters = True
         allowed = np.isfinite(self._bias)
+        allowed[self._banned_letters] = False
         if settings.min_tokens:
             allowed[self._endings] = False
         if not allowed.any():
@@ -60,6 +66,8 @@ class Sampler:
         if self._tokens_until_end:
             self._tokens_until_end -= 1
             row[self._endings] = -np.inf
+        if self.bans_letters:
+            row[self._banned_letters] = -np.inf
         if self._grammar:
             self._grammar.mask(row)
         token = self._draw(row)
@@ -67,6 +75,10 @@ class Sampler:
         while allows and not allows(token):
             row[token] = -np.inf
             token = self._draw(row)
+        return self.take(token)
+
+    def take(self, token: int) -> int:
+        """Goes on as if it had picked this token."""
         for step in self._chain:
             step.accept(token)
         if self._grammar:
@@ -102,10 +114,11 @@ def _bias_row(settings: Sampling, vocabulary: Vocabulary) -> Logits:
     row = np.zeros(vocabulary.size, np.float32)
     for piece, bias in settings.logit_bias:
         tokens = _spelling(piece, vocabulary) if isinstance(piece, str) else [piece]
-        vocabulary.check(tokens, "logit_bias")
+        # Frontends keep their lists of ids when the user changes the model.
+        if max(tokens, default=0) >= vocabulary.size:
+            warn_once("A logit_bias names a token that this model lacks. It has no effect.")
+            continue
         row[tokens] += -np.inf if bias is None else bias
-    if letters := frozenset(p.casefold() for p in settings.banned_phrases if len(p) == 1):
-        row[_tokens_holding(vocabulary, letters)] = -np.inf
     row[list(vocabulary.suppressed)] = -np.inf
     if settings.ban_eos:
         row[list(vocabulary.endings)] = -np.inf
@@ -121,7 +134,8 @@ def _spelling(text: str, vocabulary: Vocabulary) -> list[int]:
 
 
 @lru_cache(maxsize=8)
-def _tokens_holding(vocabulary: Vocabulary, letters: frozenset[str]) -> list[int]:
+def _tokens_holding(vocabulary: Vocabulary, letters: frozenset[str]) -> Tokens:
     """Thousands of tokens may hold one character: too many to find by drawing them."""
-    ordinary = set(range(vocabulary.size)) - vocabulary.controls - vocabulary.endings
-    return [t for t in ordinary if not letters.isdisjoint(vocabulary.spelling(t).casefold())]
+    ordinary = set(range(vocabulary.size if letters else 0)) - vocabulary.controls
+    found = (t for t in ordinary if not letters.isdisjoint(vocabulary.spelling(t).casefold()))
+    return np.array([token for token in found if token not in vocabulary.endings], np.int32)

@@ -5,25 +5,24 @@ import re
 from dataclasses import dataclass, field, replace
 
 from tapster.native.backend import TokenCounter
-from tapster.native.chat import RemoteChat
-from tapster.native.errors import RequestError
-from tapster.native.request import Constraint, EngineRequest, Piece
+from tapster.native.request import EngineRequest, Piece
 from tapster.native.warn_once import warn_once
 from tapster.presets.building.character import add_character
 from tapster.presets.building.fitting import Cuts, MessageCuts, SceneCuts, fit_chat, step_characters
 from tapster.presets.building.instruct_tags import expand_placeholders, has_placeholders
 from tapster.presets.building.layering import settings_in_force
-from tapster.presets.building.layout import BoundTemplate, Layout, RenderedPrompt
+from tapster.presets.building.layout import BoundTemplate, Layout
 from tapster.presets.building.macros import expand
+from tapster.presets.building.prompts import Prompt, chat_prompt, settled, uses_tools
+from tapster.presets.building.reasoning import after_prefix, ends_in_reasoning, thinking_for
 from tapster.presets.building.recognition import last_speaker
 from tapster.presets.building.scene import Scene
 from tapster.presets.building.selection import Selection
-from tapster.presets.families.chat_template import ChatTemplate, continues
-from tapster.presets.families.tools.grammar import tool_constraint
+from tapster.presets.families.chat_template import ChatTemplate
+from tapster.presets.families.switches import Switches, switches_for
 from tapster.presets.files.library import Preset
 from tapster.presets.files.lorebooks import LoreEntry
 from tapster.presets.files.schema import ReplyRules
-from tapster.presets.replies.filters import opens_reasoning
 from tapster.presets.replies.reader import ReplyFormat
 from tapster.presets.request import Request
 from tapster.presets.settings.forms import Json
@@ -43,17 +42,6 @@ class PreparedRequest:
 
 
 @dataclass(frozen=True)
-class _Prompt:
-    """What the model is given to read, and what follows from that."""
-
-    settings: RequestSettings
-    constraint: Constraint | None
-    pieces: tuple[Piece, ...] = ()
-    chat: RemoteChat | None = None
-    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
-
-
-@dataclass(frozen=True)
 class PromptBuilder:
     template: ChatTemplate
     counter: TokenCounter
@@ -69,103 +57,88 @@ class PromptBuilder:
         prefix = _reply_prefix(request, selection) if is_free else ""
         cut_tokens, lore = 0, list[LoreEntry]()
         if request.messages:
-            cuts, lore = await self._lay_out(request, settings, selection)
+            cuts, switches, lore = await self._lay_out(request, settings, selection)
             rendered, cut_tokens = await fit_chat(cuts, settings, self.counter)
-            prompt = self._chat_prompt(request, settings, rendered)
+            prompt = await asyncio.to_thread(
+                chat_prompt, request, settings, switches, rendered, self.template, self.counter.info
+            )
         else:
             prompt = await self._text_prompt(request, settings)
         pieces, prefix = _with_prefix(prompt, prefix)
+        thinking = after_prefix(prompt.thinking, prefix)
         engine_request = EngineRequest(
             **prompt.settings.for_engine(),
             prompt=pieces,
             chat=prompt.chat,
             constraint=prompt.constraint,
+            thinking=thinking,
             score_prompt=request.echo and request.settings.logprobs is not None,
             given=request.given,
             owner=request.owner,
             is_warmup=request.is_warmup,
         )
-        opening = prefix if rules.show_prefix else ""
-        reply_format = replace(prompt.reply_format, opening=opening, rules=rules)
+        reply_format = replace(prompt.reply_format, rules=rules)
+        if rules.show_prefix:
+            reply_format = replace(reply_format, opening=prefix)
+        elif reply_format.thinking:
+            reply_format = replace(reply_format, thinking=thinking)
         label = preset.label if preset else None
         return PreparedRequest(engine_request, reply_format, label, cut_tokens, tuple(lore))
 
-    async def _text_prompt(self, request: Request, settings: RequestSettings) -> _Prompt:
-        pieces = request.prompt
+    async def whole_prompt(self, request: Request, selection: Selection) -> str:
+        """A chat as the model would read it, with nothing cut."""
+        settings = settings_in_force(request, self.model_defaults, selection)
+        cuts, switches, _ = await self._lay_out(request, settings, selection)
+        rendered = await asyncio.to_thread(cuts.render, 0)
+        text, _ = await asyncio.to_thread(settled, request, switches, rendered, self.template)
+        return text
+
+    async def _text_prompt(self, request: Request, settings: RequestSettings) -> Prompt:
+        pieces, context = request.prompt, self.counter.info.context
         if settings.expand_placeholders and has_placeholders(pieces, settings):
             pieces, settings = await asyncio.to_thread(
                 expand_placeholders, pieces, settings, self.template
             )
-        return _Prompt(settings, request.constraint, pieces)
+        if (settings.context_limit or 0) > context and not settings.cut_overflow:
+            warn_once(
+                f"A frontend's context size is over Tapster's {context} tokens, so its long "
+                "prompts lose their start. Lower it there, or raise --ctx-size."
+            )
+            settings = settings.overlaid({"cut_overflow": True})
+        switches, thinking = switches_for(settings, None), None
+        if switches.thinks or not request.constraint:
+            is_open = ends_in_reasoning(str(pieces[-1]) if pieces else "", self.template)
+            thinking = thinking_for(self.template.family, switches, is_open=is_open)
+        return Prompt(settings, request.constraint, thinking, pieces)
 
     async def _lay_out(
         self, request: Request, settings: RequestSettings, selection: Selection
-    ) -> tuple[Cuts, list[LoreEntry]]:
+    ) -> tuple[Cuts, Switches, list[LoreEntry]]:
         """The chat in each of the lengths that it may be cut to, and the lore that fired."""
         scene, preset, use = selection.scene, selection.preset, request.tool_use
-        tools = use.tools if use.callable_tools else ()
-        template = BoundTemplate(self.template, _template_variables(settings), tools)
-        if preset and preset.format and _uses_tools(request):
+        if preset and preset.format and uses_tools(request):
             warn_once("Chats with tools use the model's template, and not the preset's format.")
             preset = replace(preset, format=None)
+        if request.constraint and not use.callable_tools and settings.reasoning is None:
+            settings = settings.overlaid({"reasoning": False})
+        own_template = None if preset and preset.format else self.template
+        switches = (
+            await asyncio.to_thread(switches_for, settings, own_template)
+            if settings.reasoning_effort
+            else switches_for(settings, own_template)
+        )
+        tools = use.tools if use.callable_tools else ()
+        template = BoundTemplate(self.template, switches.variables, tools, request.ending)
         if preset is None or not _changes_the_chat(selection, preset):
-            return MessageCuts(request.messages, template), []
+            return MessageCuts(request.messages, template), switches, []
+        if request.ending != "reply":
+            warn_once("A chat that asks for no new reply gets none of its preset's text.")
+            return MessageCuts(request.messages, template), switches, []
         card = preset.card if selection.uses_card else None
         room = settings.prompt_room(self.counter.info.context)
         lore = await add_character(scene, preset, card, room, self.counter)
         step = await step_characters(scene.history, room, self.counter)
-        return SceneCuts(Layout(scene, preset, template), step), lore
-
-    def _chat_prompt(
-        self, request: Request, settings: RequestSettings, rendered: RenderedPrompt
-    ) -> _Prompt:
-        form = ReplyFormat(
-            splits_reasoning=settings.reasoning_apart, keeps_reasoning=settings.reasoning
-        )
-        use, constraint, last = request.tool_use, request.constraint, request.messages[-1]
-        needs_their_template = _uses_tools(request) or not self.template.is_known
-        if self.counter.info.takes_messages and needs_their_template and rendered.messages:
-            variables = _template_variables(settings)
-            chat = RemoteChat(
-                messages=rendered.messages, tool_use=use, template_variables=variables
-            )
-            return _Prompt(settings, constraint, chat=chat, reply_format=form)
-
-        text, tools = rendered.text, tuple(use.callable_tools)
-        is_open = continues(last) and opens_reasoning(last.content)
-        # Some templates open the block themselves.
-        is_open = is_open or text.rstrip().endswith("<think>")
-        if is_open and not (settings.reasoning and (tools or not constraint)):
-            text, is_open = text + "\n</think>\n\n", False
-        stops = self.template.stops if rendered.messages else ()
-        if use.tools:
-            if continues(last) and tools:
-                raise RequestError(
-                    "a last assistant message cannot be continued with tools", "messages"
-                )
-            calls = self.template.call_format
-            may_think = is_open or (settings.reasoning and "<think>" in self.template.source)
-            constraint = tool_constraint(
-                use, constraint, calls, stops, may_think=may_think, is_open=is_open
-            )
-            if tools:
-                form = replace(
-                    form, call_format=calls, tools=tools, text_is_free=not request.constraint
-                )
-        if stops:
-            settings = settings.overlaid({"stop": (*settings.stop, *stops)})
-        form = replace(form, starts_in_reasoning=is_open)
-        return _Prompt(settings, constraint, (text,), reply_format=form)
-
-
-def _template_variables(settings: RequestSettings) -> Json:
-    if settings.reasoning:
-        return settings.template_variables
-    return {"enable_thinking": False, **settings.template_variables}
-
-
-def _uses_tools(request: Request) -> bool:
-    return bool(request.tool_use.tools) or not all(message.is_plain for message in request.messages)
+        return SceneCuts(Layout(scene, preset, template), step), switches, lore
 
 
 def _changes_the_chat(selection: Selection, preset: Preset) -> bool:
@@ -191,7 +164,7 @@ def _starts_a_turn(request: Request, scene: Scene, preset: Preset) -> bool:
     return last.role != "assistant" or is_label or bool(preset.character.silent_message)
 
 
-def _with_prefix(prompt: _Prompt, prefix: str) -> tuple[tuple[Piece, ...], str]:
+def _with_prefix(prompt: Prompt, prefix: str) -> tuple[tuple[Piece, ...], str]:
     """The prompt's pieces, and the prefix as it was added to them."""
     if not prefix:
         return prompt.pieces, ""

@@ -1,6 +1,7 @@
 """Fits a chat into the context: of the cuts that it allows, makes the least that is enough."""
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Protocol
@@ -13,6 +14,11 @@ from tapster.presets.building.layout import BoundTemplate, Layout, RenderedPromp
 # Of the room for the prompt.
 _STEP_SHARE = 0.25
 _SAMPLE_MESSAGES = 6
+# What a turn's markers add to its text.
+_TURN_CHARACTERS = 16
+# A chat with more characters than this for each token of room is not counted whole.
+_SURELY_TOO_LONG = 8
+_USUAL_DENSITY = 4
 
 
 class Cuts(Protocol):
@@ -23,6 +29,9 @@ class Cuts(Protocol):
 
     def render(self, cut: int) -> RenderedPrompt: ...
 
+    def characters(self, cut: int) -> int:
+        """About how long the chat is then, known without rendering it."""
+
 
 class MessageCuts:
     """For a chat that the frontend has built: its oldest messages go, one at a time."""
@@ -31,6 +40,11 @@ class MessageCuts:
         self._messages, self._template = messages, template
         self._droppable = _droppable(messages)
         self.deepest = len(self._droppable)
+        self._whole = _characters(messages)
+        self._dropped = [0, *accumulate(_characters([messages[i]]) for i in self._droppable)]
+
+    def characters(self, cut: int) -> int:
+        return self._whole - self._dropped[cut]
 
     def render(self, cut: int) -> RenderedPrompt:
         return self._template.render(_without(self._messages, self._droppable[:cut]))
@@ -43,13 +57,20 @@ class SceneCuts:
         self._layout, scene = layout, layout.scene
         self._droppable = droppable = _droppable(scene.history)
         examples = 0 if layout.preset.character.keep_examples else len(scene.examples)
-        sizes = [0, *accumulate(len(scene.history[index].content) + 16 for index in droppable)]
+        sizes = [0, *accumulate(_characters([scene.history[index]]) for index in droppable)]
         steps = [size // step_characters for size in sizes]
         counts = [n for n in range(1, len(steps)) if steps[n] > steps[n - 1]]
         # Each is how many examples and how many messages go.
         self._cuts = [(n, 0) for n in range(examples + 1)]
         self._cuts += [(examples, n) for n in dict.fromkeys([*counts, len(droppable)]) if n]
         self.deepest = len(self._cuts) - 1
+        self._dropped = sizes
+        self._fixed = sum(map(len, scene.story.values())) + _characters(scene.history)
+
+    def characters(self, cut: int) -> int:
+        scene, (examples, messages) = self._layout.scene, self._cuts[cut]
+        kept = scene.examples[: len(scene.examples) - examples]
+        return self._fixed + sum(map(_characters, kept)) - self._dropped[messages]
 
     def render(self, cut: int) -> RenderedPrompt:
         scene, (examples, messages) = self._layout.scene, self._cuts[cut]
@@ -67,29 +88,57 @@ async def step_characters(history: Sequence[Message], room: int, counter: TokenC
 async def fit_chat(
     cuts: Cuts, settings: GenerationSettings, counter: TokenCounter
 ) -> tuple[RenderedPrompt, int]:
-    """The prompt, and the number of tokens that were cut from it."""
+    """The prompt, and how many tokens were cut from it. For a huge chat that is an estimate."""
     context = counter.info.context
     room, limit = settings.prompt_room(context), settings.usable(context)
+    prompts: dict[int, RenderedPrompt] = {}
+    lengths: dict[int, int] = {}
 
-    async def length_of(prompt: RenderedPrompt) -> int:
-        return await counter.count_tokens(settings.memory + prompt.text, add_bos=settings.add_bos)
+    async def rendered(cut: int) -> RenderedPrompt:
+        if cut not in prompts:
+            prompts[cut] = await asyncio.to_thread(cuts.render, cut)
+        return prompts[cut]
 
-    whole = await asyncio.to_thread(cuts.render, 0)
-    # No token is shorter than a byte, so a short chat needs no counting.
-    if len((settings.memory + whole.text).encode()) < room // 2:
-        return whole, 0
-    length = await length_of(whole)
-    if length <= room or (settings.max_tokens is None and length < limit) or not cuts.deepest:
-        return whole, 0
-    too_little, enough = 0, cuts.deepest
+    async def length(cut: int) -> int:
+        if cut not in lengths:
+            text = settings.memory + (await rendered(cut)).text
+            lengths[cut] = await counter.count_tokens(text, add_bos=settings.add_bos)
+        return lengths[cut]
+
+    # The engine refuses what no cut can save, without reading all of it.
+    if not cuts.deepest or cuts.characters(cuts.deepest) > _SURELY_TOO_LONG * context:
+        return await rendered(cuts.deepest), 0
+    cut = _likely_cut(cuts, _USUAL_DENSITY * room)
+    if cuts.characters(0) <= _SURELY_TOO_LONG * room:
+        cut = 0
+        # No token is shorter than a byte, so a short chat needs no counting.
+        if len((settings.memory + (await rendered(0)).text).encode()) < room // 2:
+            return prompts[0], 0
+    too_little, enough = -1, cuts.deepest
     while enough - too_little > 1:
-        middle = (too_little + enough) // 2
-        if await length_of(await asyncio.to_thread(cuts.render, middle)) <= room:
-            enough = middle
+        cut = min(enough - 1, max(too_little + 1, cut))
+        may_fill = cut == 0 and settings.max_tokens is None
+        if await length(cut) <= (limit - 1 if may_fill else room):
+            enough = cut
         else:
-            too_little = middle
-    prompt = await asyncio.to_thread(cuts.render, enough)
-    return prompt, length - await length_of(prompt)
+            too_little = cut
+        cut = _likely_cut(cuts, cuts.characters(cut) * room // max(1, lengths[cut]))
+    kept = await length(enough)
+    whole = lengths.get(0) or kept * cuts.characters(0) // max(1, cuts.characters(enough))
+    return prompts[enough], whole - kept
+
+
+def _likely_cut(cuts: Cuts, characters: int) -> int:
+    return bisect_left(
+        range(cuts.deepest), True, key=lambda cut: cuts.characters(cut) <= characters
+    )
+
+
+def _characters(messages: Sequence[Message]) -> int:
+    return sum(
+        len(message.content) + _TURN_CHARACTERS + sum(len(call.arguments) for call in message.calls)
+        for message in messages
+    )
 
 
 def _droppable(messages: Sequence[Message]) -> list[int]:

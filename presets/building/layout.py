@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tapster.native.chat import Message, Tool
+from tapster.native.chat import Ending, Message, Tool
 from tapster.presets.building.macros import expand
 from tapster.presets.building.scene import Scene
-from tapster.presets.families.chat_template import ChatTemplate, continues, placeholder
+from tapster.presets.families.chat_template import ChatTemplate, continues
+from tapster.presets.families.renderer import placeholder
 from tapster.presets.files.library import Preset
 from tapster.presets.files.schema import DEFAULT_STORY, Format
 from tapster.presets.settings.forms import Json
@@ -32,9 +33,10 @@ class BoundTemplate:
     template: ChatTemplate
     variables: Json
     tools: tuple[Tool, ...]
+    ending: Ending = "reply"
 
     def render(self, messages: Sequence[Message]) -> RenderedPrompt:
-        text = self.template.render(messages, self.variables, self.tools)
+        text = self.template.render(messages, self.variables, self.tools, self.ending)
         return RenderedPrompt(text, tuple(messages))
 
 
@@ -120,16 +122,28 @@ class Layout:
         opened = turns.pop() if self.continues else None
         parts += map(self._turn, [form] * len(turns), turns, _special_prefixes(form, turns))
         if self.scene.impersonation is None:
-            header = self._header(
-                form, "assistant", opened.name if opened else "", form.last_assistant_prefix
-            )
+            name, prefix = opened.name if opened else "", form.last_assistant_prefix
+            has_text = form.names == "always" or bool(name or (opened and opened.content))
+            # Text cannot follow a header that stops short of the answer's marker.
+            if has_text and prefix + self.template.family.answer_start == form.assistant_prefix:
+                prefix = ""
+            header = self._header(form, "assistant", name, prefix)
         else:
             header = self._header(form, "user", "", form.impersonation_prefix)
         text = "".join(parts) + header
         if form.collapse_whitespace:
             text = re.sub(r"\n{2,}", "\n", re.sub(r" {2,}", " ", text))
         # A space belongs to the word after it, and the model writes badly from a lone one.
-        return text + opened.content if opened and opened.content else text.rstrip(" ")
+        begun = self._begun(opened) if opened else ""
+        return text + begun if begun else text.rstrip(" ")
+
+    def _begun(self, message: Message) -> str:
+        family = self.template.family
+        if not message.reasoning:
+            return message.content
+        return (
+            family.open + message.reasoning + (message.content and family.close + message.content)
+        )
 
     def _turn(self, form: Format, turn: Message, prefix: str) -> str:
         suffix: str = getattr(form, f"{turn.role}_suffix")

@@ -9,6 +9,8 @@ from tapster.presets.files.schema import Character, nearest
 from tapster.presets.request import Request
 
 MODEL_PREFIX = "character/"
+# SillyTavern sends its Reasoning Effort only to a model whose name starts so.
+KOBOLD_PREFIX = "koboldcpp/"
 # A speaker's label starts a line, or follows a turn marker or a Markdown heading's hashes.
 _LAST_SPEAKER = re.compile(r"(?:\A|[\n>\]#])[ \t]*([^\n>\]#]{1,100}):\s*\Z")
 # SillyTavern's system prompt for a group names all members; its last line names the speaker.
@@ -37,11 +39,16 @@ def last_speaker(request: Request) -> str:
     return found[1].strip() if found else ""
 
 
+def character_asked_for(request: Request) -> str | None:
+    found = re.match(f"(?:{KOBOLD_PREFIX})?{MODEL_PREFIX}", request.model, re.IGNORECASE)
+    return request.model[found.end() :] if found else None
+
+
 def recognise_character(request: Request, told_name: str, library: Library) -> str | None:
     """A character file's stem. `told_name` is the character that the system text names."""
     characters = library.selectable_characters()
-    if request.model.lower().startswith(MODEL_PREFIX):
-        return _by_model(request.model[len(MODEL_PREFIX) :], characters, library)
+    if (asked := character_asked_for(request)) is not None:
+        return _by_model(asked, characters, library)
     text = instructions(request)
     for name in (last_speaker(request), *_ONLY_AS.findall(text)[-1:], told_name):
         if name and (stem := _by_name(name, characters)):

@@ -38,7 +38,7 @@ def select_preset(request: Request, library: Library) -> Selection:
     try:
         preset = library.preset(layers)
     except BadFile as error:
-        if request.model.lower().startswith(recognition.MODEL_PREFIX):
+        if recognition.character_asked_for(request) is not None:
             raise
         warn_once(f"{error} Requests are answered without it.")
         preset = None

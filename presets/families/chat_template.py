@@ -1,22 +1,24 @@
 """Lays messages out with the model's own chat template."""
 
-import json
 import logging
 import re
-import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from tapster.native.backend import ModelInfo
-from tapster.native.chat import Message, Role, Tool, ToolCall
+from tapster.native.chat import Ending, Message, Tool
+from tapster.native.sampling.lark import any_of
+from tapster.presets.families import probing
 from tapster.presets.families.chat_formats.named import ChatFormat
-from tapster.presets.families.roles import ARRANGEMENTS, Arrangement
-from tapster.presets.families.sandbox import Sandbox, TemplateFailed
+from tapster.presets.families.family import THINK_OPEN, Family, WrittenReply, known_family
+from tapster.presets.families.renderer import Renderer, placeholder
+from tapster.presets.families.roles import Arrangement
+from tapster.presets.families.sandbox import Sandbox, TemplateFailed, TemplateKilled
 from tapster.presets.families.tools import history
-from tapster.presets.families.tools.formats import FORMATS, GENERIC, CallFormat, heads_pattern
-from tapster.presets.families.tools.namespace import namespace
+from tapster.presets.families.tools.formats import GENERIC, CallFormat
+from tapster.presets.settings.forms import Json
 
 log = logging.getLogger(__name__)
 
@@ -24,23 +26,13 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# SillyTavern's ordinary order: a card in parts, a greeting, a note at a depth, two speakers.
-_PROBE: tuple[Role, ...] = (
-    "system", "system", "assistant", "user", "system", "assistant", "assistant", "user",
-)  # fmt: skip
-_THINK = "<think>"
 _ZERO_WIDTH_SPACE = "\u200b"
-
-
-def placeholder() -> str:
-    """Stands for a message's text, to find where a template puts it."""
-    return f"m{secrets.token_hex(12)}"
+_NEW_REPLY = Message(role="assistant", content="")
 
 
 class ChatTemplate:
     def __init__(self, info: ModelInfo, sandbox: Sandbox, named: ChatFormat | None = None) -> None:
-        self.bos, self._eos = info.bos, info.eos
-        self._sandbox = sandbox
+        self.bos, self._control_spellings = info.bos, info.control_spellings
         self.is_known = bool(named or info.chat_template)
         self.source = named.source if named else info.chat_template or CHATML
         self.stops = named.stops if named else () if self.is_known else ("<|im_end|>",)
@@ -49,137 +41,180 @@ class ChatTemplate:
                 "The model has no chat template, so chat requests are laid out as ChatML. "
                 "--chat-format chooses another layout."
             )
-        spellings = [re.escape(text) for text in info.control_spellings if len(text) > 1]
-        self._controls = re.compile(f"(?={'|'.join(spellings) or '(?!)'})(.)", re.DOTALL)
-
-    def render(
-        self, messages: Sequence[Message], variables: dict[str, Any], tools: Sequence[Tool] = ()
-    ) -> str:
-        """Ends where the assistant writes next, which is inside a last assistant message."""
-        *earlier, last = messages
-        safe = [*map(self._as_turn, earlier), self._as_turn(last, is_open=continues(last))]
-        tools = [Tool.model_validate_json(self.as_text(tool.model_dump_json())) for tool in tools]
-        form, is_continued = self.call_format, continues(last)
-        if form is GENERIC:
-            safe, tools = history.as_plain_chat(safe, tools), []
-        # Some templates show the system text only when the user speaks last.
-        system = safe[0].content.strip()[:32] if safe[0].role == "system" else ""
-        for arrange in self._arrangements:
-            turns = arrange(safe) if form.next else history.one_call_a_turn(arrange(safe))
-            is_last_try = arrange is self._arrangements[-1]
-            try:
-                prompt = self._render(turns, variables, tools, is_continued=is_continued)
-            except TemplateFailed as error:
-                if is_last_try:
-                    raise
-                log.debug("Trying a stricter order of roles: %s", error)
-            else:
-                if is_last_try or system in prompt:
-                    break
-        can_only_be_text = not (tools or is_continued or form is GENERIC)
-        return prompt + form.text_start if can_only_be_text else prompt
-
-    def as_text(self, text: str) -> str:
-        """A control token's spelling inside a message must not end the turn or start another."""
-        return self._controls.sub(rf"\1{_ZERO_WIDTH_SPACE}", text)
-
-    def _as_turn(self, message: Message, *, is_open: bool = False) -> Message:
-        # Chat templates have no place for a speaker's name.
-        label = f"{message.name}: " if message.name and message.role != "tool" else ""
-        content = label + message.content.removeprefix(label)
-        if message.is_plain:
-            return Message(role=message.role, content=content if is_open else self.as_text(content))
-        labelled = message.model_copy(update={"content": content if message.content else ""})
-        return Message.model_validate_json(self.as_text(labelled.model_dump_json()))
+        self._plain_renderer = Renderer(self.source, info.bos, info.eos, sandbox, Family())
 
     @cached_property
-    def call_format(self) -> CallFormat:
-        """The one in which the template writes an earlier call."""
-        if "tools" not in self.source:
-            return GENERIC
-        name, arguments = placeholder(), json.dumps({"place": "inn"})
-        parameters = {
-            "type": "object",
-            "properties": {"place": {"type": "string", "description": "x"}},
-        }
-        tool = Tool(name=name, description=placeholder(), parameters=parameters)
-        chat = [
-            Message(role="user", content="Go."),
-            Message(
-                role="assistant",
-                content="",
-                calls=(ToolCall(id="", name=name, arguments=arguments),),
-            ),
-            Message(role="tool", content="Done.", name=name),
-        ]
-        for form in FORMATS.values():
-            with suppress(TemplateFailed):
-                prompt = self._run(chat, {}, [tool], form, add_generation_prompt=True)
-                call = (
-                    f"(?:{heads_pattern(form.later or form.opening, name)}){re.escape(arguments)}"
-                )
-                if tool.description in prompt and re.search(call, prompt):
-                    return form
-        return GENERIC
+    def renderer(self) -> Renderer:
+        family = known_family(self.source)
+        with suppress(TemplateKilled):
+            family = family or probing.learn_family(self._plain_renderer)
+        return replace(self._plain_renderer, family=family or Family(thinks=False))
+
+    @property
+    def family(self) -> Family:
+        return self.renderer.family
+
+    def learn_family(self) -> None:
+        """It may run the template, so it is done once, off the event loop."""
+        log.debug("The model's family: %s.", self.family.title or "unknown")
+
+    @cached_property
+    def _turn(self) -> probing.AssistantTurn:
+        return probing.learn_assistant_turn(self.renderer)
 
     @cached_property
     def _arrangements(self) -> tuple[Arrangement, ...]:
-        # Some templates raise no error, but drop a mid-chat note or move it to the top.
-        probe = [Message(role=role, content=placeholder()) for role in _PROBE]
-        texts = [message.content for message in probe]
-        for index, arrange in enumerate(ARRANGEMENTS):
-            try:
-                prompt = self._render(arrange(probe), {}, (), is_continued=False)
-            except TemplateFailed:
-                continue
-            if re.findall("|".join(texts), prompt) == texts:
-                return ARRANGEMENTS[index:]
-        log.warning("The model's chat template fails on a test chat, or leaves messages out.")
-        return ARRANGEMENTS[-1:]
+        return probing.learn_arrangements(self.renderer, self._turn.header)
 
-    def _render(
+    @cached_property
+    def _tool_support(self) -> probing.ToolSupport:
+        return probing.learn_tool_support(self.renderer)
+
+    @property
+    def call_format(self) -> CallFormat:
+        return self._tool_support.form
+
+    @cached_property
+    def controls(self) -> re.Pattern[str]:
+        """Matches the first character of any text that is markup to the model."""
+        # llama.cpp does not count some of these as control tokens, but reads them all the same.
+        tags = re.findall(r"<\|[^<>]+>|<[^<>]+\|>", "".join(self.family.markers.markers))
+        spellings = [text for text in (*self._control_spellings, *tags) if len(text) > 1]
+        return re.compile(f"(?={any_of(spellings) if spellings else '(?!)'})(.)", re.DOTALL)
+
+    def as_text(self, text: str) -> str:
+        """A control token's spelling inside a message must not end the turn or start another."""
+        return self.controls.sub(rf"\1{_ZERO_WIDTH_SPACE}", text)
+
+    def render(
         self,
-        messages: list[Message],
-        variables: dict[str, Any],
-        tools: Sequence[Tool],
-        *,
-        is_continued: bool,
+        messages: Sequence[Message],
+        variables: Json,
+        tools: Sequence[Tool] = (),
+        ending: Ending = "reply",
     ) -> str:
-        form = self.call_format
-        if not is_continued:
-            return self._run(messages, variables, tools, form, add_generation_prompt=True)
-        # Templates trim a message and close it, so the text to continue is added afterwards.
+        """A reply goes on inside a last assistant message, and otherwise starts a new one."""
         *earlier, last = messages
+        if ending == "open" and not continues(last):
+            mark = placeholder()
+            marked = last.model_copy(update={"content": last.content + mark})
+            return self.render([*earlier, marked], variables, tools, "closed").partition(mark)[0]
+        begun = last if continues(last) and ending != "closed" else _NEW_REPLY
+        turns = [self._as_turn(message) for message in (earlier if begun is last else messages)]
+        tools = [Tool.model_validate_json(self.as_text(tool.model_dump_json())) for tool in tools]
+        turns = history.for_format(
+            turns, tools, self.call_format, self._tool_support.describes_tools
+        )
+        # Some templates show the system text only when the user speaks last.
+        system = turns[0].content.strip()[:32] if turns and turns[0].role == "system" else ""
+        *lenient, strictest = self._arrangements
+
+        def attempt(arrange: Arrangement) -> str:
+            if ending == "closed":
+                return self._run(arrange(turns), variables, tools, starts_reply=False)
+            return self._up_to_reply(arrange, turns, begun, variables, tools)
+
+        for arrange in lenient:
+            try:
+                if system in (prompt := attempt(arrange)):
+                    return prompt
+            except TemplateFailed as error:
+                log.debug("Trying a stricter order of roles: %s", error)
+        return attempt(strictest)
+
+    def _as_turn(self, message: Message) -> Message:
+        content, reasoning = message.content, message.reasoning
+        # Any template can be left to deal with <think>, but some refuse their own markers.
+        if message.role == "assistant" and self.family.open.strip() != THINK_OPEN:
+            written = self.family.take_apart(content, reasoning)
+            if self.family.thinks:
+                content, reasoning = written.answer, written.reasoning
+        if content or message.is_plain:
+            content = _labelled(message, content)
+        if message.is_plain and not reasoning:
+            return Message(role=message.role, content=self.as_text(content))
+        labelled = message.model_copy(update={"content": content, "reasoning": reasoning})
+        return Message.model_validate_json(self.as_text(labelled.model_dump_json()))
+
+    def _up_to_reply(
+        self,
+        arrange: Arrangement,
+        turns: list[Message],
+        begun: Message,
+        variables: Json,
+        tools: Sequence[Tool],
+    ) -> str:
+        family, form = self.family, self.call_format
+        turns, said_before = self._before_reply(arrange, turns)
+        prompt = self._with_header(turns, variables, tools)
+        written = self.written(begun)
+        if written.answer or not written.is_open:
+            written = replace(written, answer=_labelled(begun, written.answer))
+        if not (said_before or begun.content or begun.reasoning or begun.name):
+            return prompt if tools or form is GENERIC else prompt + form.text_start
+        label = form.text_start if tools and form is GENERIC else ""
+        bare = probing.without_opening(prompt, family)
+        if not (written.reasoning or written.is_open):
+            return bare + self._turn.lead + (said_before or label) + written.answer
+        opened = bare + said_before + family.open + written.reasoning
+        if written.is_open:
+            return opened
+        return opened.rstrip() + family.close + family.answer_start + label + written.answer
+
+    def written(self, message: Message) -> WrittenReply:
+        # SillyTavern may put the speaker's name ahead of the reasoning.
+        text = (
+            message.content.removeprefix(f"{message.name}: ") if message.name else message.content
+        )
+        return self.family.take_apart(text, message.reasoning)
+
+    def _before_reply(
+        self, arrange: Arrangement, turns: list[Message]
+    ) -> tuple[list[Message], str]:
+        """The finished turns, and any earlier text that must share its turn with the reply."""
+        if self.family.thinks and self._turn.header:
+            return arrange(turns), ""
         mark = placeholder()
-        marked = [*earlier, Message(role="assistant", content=mark)]
-        prompt = self._run(marked, variables, tools, form, add_generation_prompt=False)
-        head, found, _ = prompt.partition(mark)
-        if not found:
-            raise TemplateFailed("it leaves the last assistant message out")
-        if last.content.lstrip().startswith(_THINK):
-            head = re.sub(r"<think>\s*(</think>\s*)?\Z", "", head)
-        return head + last.content
+        *finished, shared = arrange([*turns, Message(role="assistant", content=mark)])
+        if shared.calls:
+            return arrange(turns), ""
+        return finished, shared.content.removesuffix(mark)
+
+    def ends_with_header(self, prompt: str) -> bool:
+        """Whether nothing follows the start of the assistant's turn."""
+        is_bare = probing.without_opening(prompt, self.family) == prompt
+        return is_bare and prompt.rstrip().endswith(self._turn.header.strip())
+
+    def _with_header(self, turns: list[Message], variables: Json, tools: Sequence[Tool]) -> str:
+        prompt = self._run(turns, variables, tools, starts_reply=True)
+        header, end = self._turn.header.strip(), self._turn.end
+        has_header = probing.without_opening(prompt, self.family).rstrip().endswith(header)
+        if has_header or not (end and prompt.endswith(end)):
+            return prompt
+        # Some templates start a reply only after the user.
+        asked, replying = (
+            probing.after_user(self.renderer.run([probing.USER], variables, starts_reply=starts))
+            for starts in (False, True)
+        )
+        return prompt + replying.removeprefix(asked)
 
     def _run(
-        self,
-        messages: list[Message],
-        variables: dict[str, Any],
-        tools: Sequence[Tool],
-        form: CallFormat,
-        *,
-        add_generation_prompt: bool,
+        self, turns: list[Message], variables: Json, tools: Sequence[Tool], *, starts_reply: bool
     ) -> str:
-        fixed: dict[str, Any] = {
-            "messages": [history.for_template(message, form) for message in messages],
-            "add_generation_prompt": add_generation_prompt,
-            "bos_token": self.bos,
-            "eos_token": self._eos,
-        }
-        if tools:
-            fixed["tools"] = list(map(history.described, tools))
-            fixed["functions_namespace"] = namespace(tools, "")
-            fixed["indented_namespace"] = namespace(tools, "  ")
-        return self._sandbox.render(self.source, variables | fixed)
+        support, texts = self._tool_support, dict[str, str]()
+        form = support.form
+        turns = turns if form.next else history.one_call_a_turn(turns)
+        if not support.keeps_text_beside_calls:
+            turns, texts = history.without_text_beside_calls(turns, placeholder)
+        tools = tools if support.describes_tools else ()
+        prompt = self.renderer.run(turns, variables, tools, form, starts_reply=starts_reply)
+        return history.with_text_before_calls(prompt, texts, form)
+
+
+def _labelled(message: Message, content: str) -> str:
+    """Chat templates have no place for a speaker's name."""
+    label = f"{message.name}: " if message.name and message.role != "tool" else ""
+    return label + content.removeprefix(label)
 
 
 def continues(last: Message) -> bool:

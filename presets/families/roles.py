@@ -8,6 +8,16 @@ from tapster.native.chat import Message
 Arrangement = Callable[[Sequence[Message]], list[Message]]
 
 
+def joined_speakers(messages: Sequence[Message]) -> list[Message]:
+    """The assistant never has two messages in a row."""
+    groups = groupby(messages, lambda message: message.role == "assistant")
+    return [
+        turn
+        for is_assistant, group in groups
+        for turn in (_merged(list(group)) if is_assistant else group)
+    ]
+
+
 def alternating(messages: Sequence[Message]) -> list[Message]:
     """One system message at the top, then the user and the assistant in turn."""
     leading = list(takewhile(lambda message: message.role == "system", messages))
@@ -31,10 +41,11 @@ def _merged(messages: Sequence[Message]) -> list[Message]:
         if role != "tool":
             text = "\n\n".join(turn.content for turn in turns if turn.content or turn.is_plain)
             calls = tuple(call for turn in turns for call in turn.calls)
-            turns = [Message(role=role, content=text, calls=calls)]
+            reasoning = "\n\n".join(turn.reasoning for turn in turns if turn.reasoning)
+            turns = [Message(role=role, content=text, calls=calls, reasoning=reasoning)]
         merged += turns
     return merged
 
 
 # From the least change to the most.
-ARRANGEMENTS: tuple[Arrangement, ...] = (list, alternating, without_system)
+ARRANGEMENTS: tuple[Arrangement, ...] = (list, joined_speakers, alternating, without_system)

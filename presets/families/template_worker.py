@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 _MOST_BYTES = 2**30
 _MOST_CHARACTERS = 2**25
@@ -27,12 +27,13 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: Any, **options: Any) -> str:
     # Jinja's own filter escapes for HTML, which the model never saw in training.
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+    return json.dumps(value, default=list, **{"ensure_ascii": False, **options})
 
 
 @lru_cache(maxsize=4)
 def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    # Kimi's templates change lists, and all that they can reach here is a copy.
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json

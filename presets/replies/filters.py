@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Protocol
 
 from tapster.native.events import Part, Text, Token, ToolCallPiece
-from tapster.native.sampling.phrases import Phrases
+from tapster.native.request import Thinking
+from tapster.native.sampling.splitter import ReasoningSplitter, Span
 
-_OPEN, _CLOSE = "<think>", "</think>"
 _SENTENCE_END = re.compile(r'.*[.?!;)\]>"”*]', re.DOTALL)
 # simple-proxy-for-tavern's reply_filter: a shorter start is no sentence to fall back on.
 _SHORTEST_KEPT = 7
@@ -34,49 +34,24 @@ class FilterChain:
         ]
 
 
-def opens_reasoning(prompt: str) -> bool:
-    return prompt.rfind(_OPEN) > prompt.rfind(_CLOSE)
-
-
 class Reasoning:
-    """Tells a reply's leading <think> block from its answer."""
+    """Tells a reply's reasoning from its answer, and takes the markers out."""
 
-    def __init__(self, *, is_open: bool, keep: bool) -> None:
-        self._state = "reasoning" if is_open else "undecided"
-        self._keep = keep
-        self._held = ""
-        self._after_tag = False
+    def __init__(self, thinking: Thinking, *, keep: bool) -> None:
+        self._splitter, self._keep = ReasoningSplitter(thinking), keep
 
     def feed(self, part: Text) -> list[Text]:
         if part.is_reasoning:
             return [part] if self._keep else []
-        self._held += part.text
-        start = self._held.lstrip()
-        if self._state == "undecided" and start.startswith(_OPEN):
-            self._state, self._held, self._after_tag = "reasoning", start[len(_OPEN) :], True
-        elif self._state == "undecided" and not _OPEN.startswith(start):
-            self._state = "answer"
-        parts = []
-        if self._state == "reasoning" and _CLOSE in self._held:
-            parts = self._release(self._held.index(_CLOSE))
-            self._state, self._held, self._after_tag = "answer", self._held[len(_CLOSE) :], True
-        if self._state != "undecided":
-            may_close = self._state == "reasoning"
-            safe = Phrases([_CLOSE] if may_close else []).possible_start(self._held)
-            parts += self._release(safe)
-        *earlier, last = parts or [Text("", ())]
+        *earlier, last = self._as_parts(self._splitter.feed(part.text)) or [Text("", ())]
         return [*earlier, replace(last, tokens=part.tokens)]
 
     def flush(self) -> list[Text]:
-        return self._release(len(self._held))
+        return self._as_parts(self._splitter.flush())
 
-    def _release(self, count: int) -> list[Text]:
-        text, self._held = self._held[:count], self._held[count:]
-        if self._after_tag:
-            text = text.lstrip()
-            self._after_tag = not text
-        is_reasoning = self._state == "reasoning"
-        return [Text(text, (), is_reasoning)] if self._keep or not is_reasoning else []
+    def _as_parts(self, spans: list[Span]) -> list[Text]:
+        kept = ("answer", "reasoning") if self._keep else ("answer",)
+        return [Text(text, (), kind == "reasoning") for kind, text in spans if kind in kept]
 
 
 class WholeSentences:

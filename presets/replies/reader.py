@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tapster.native.chat import Tool
 from tapster.native.events import Done, Event, Part, Text, ToolCallPiece
+from tapster.native.request import Thinking
 from tapster.presets.families.tools.formats import CallFormat
 from tapster.presets.families.tools.reader import CallReader
 from tapster.presets.files.schema import ReplyRules
@@ -24,10 +25,9 @@ class ReplyFormat:
     # Ends the prompt and is shown as the reply's start.
     opening: str = ""
     rules: ReplyRules = field(default_factory=ReplyRules)
-    splits_reasoning: bool = False
+    # Set if reasoning is to be told from the answer. It holds from the start of `opening`.
+    thinking: Thinking | None = None
     keeps_reasoning: bool = True
-    # Whether the prompt ends inside a <think> block.
-    starts_in_reasoning: bool = False
     # Set if the text may hold calls to `tools`.
     call_format: CallFormat | None = None
     tools: tuple[Tool, ...] = ()
@@ -39,8 +39,8 @@ class ReplyReader:
         self._opening: list[Part] = [Text(form.opening, ())]
         self._calls: CallReader | None = None
         filters: list[ReplyFilter] = []
-        if form.splits_reasoning:
-            filters.append(Reasoning(is_open=form.starts_in_reasoning, keep=form.keeps_reasoning))
+        if form.thinking:
+            filters.append(Reasoning(form.thinking, keep=form.keeps_reasoning))
         if form.call_format:
             self._calls = CallReader(form.call_format, form.tools, text_is_free=form.text_is_free)
             filters.append(self._calls)

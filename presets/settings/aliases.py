@@ -35,11 +35,13 @@ ALIASES: dict[str, dict[str, Form]] = {
     "memory": {"memory": forms.text},
     "expand_placeholders": {"replace_instruct_placeholders": switch},
     "template_variables": {"chat_template_kwargs": forms.table},
-    "reasoning": {
-        "enable_thinking": switch,
-        "include_reasoning": switch,
-        "reasoning_effort": lambda value: forms.text(value) != "none",
-    },
+    "reasoning": {"enable_thinking": switch},
+    "reasoning_effort": {"reasoning_effort": lambda value: forms.text(value).strip().lower()},
+    "thinking_budget": _named(
+        forms.limit,
+        *("thinking_budget_tokens", "reasoning_budget_tokens", "thinking_budget"),
+        "reasoning_budget",
+    ),
     "reasoning_apart": {"reasoning_format": lambda value: forms.text(value) != "none"},
     "logprobs": {
         "top_logprobs": integer,
@@ -50,7 +52,7 @@ ALIASES: dict[str, dict[str, Form]] = {
     },
     "cache_mode": {"cache_mode": lambda value: forms.text(value).lower()},
     "temperature": _named(number, "temperature"),
-    "dynatemp_range": _named(number, "dynatemp_range"),
+    "dynatemp_range": _named(forms.distance, "dynatemp_range"),
     "dynatemp_exponent": _named(number, "dynatemp_exponent"),
     "top_k": _named(forms.top_k, "top_k"),
     "top_p": _named(number, "top_p"),
@@ -98,7 +100,10 @@ ALIASES: dict[str, dict[str, Form]] = {
 _EXTRAS = (
     *("custom_token_bans", "dynamic_temperature", "dynatemp_low", "dynatemp_high"),
     *("temperature_last", "do_sample", "singleline", "reload_ctx", "cache_prompt"),
+    *("include_reasoning", "reasoning", "thinking"),
 )
+# SillyTavern's lowest setting is "minimal", and it has no other way to switch reasoning off.
+_NO_EFFORT = ("none", "minimal")
 NAMES = (*(name for names in ALIASES.values() for name in names), *_EXTRAS)
 
 
@@ -132,16 +137,20 @@ def read_settings(
             values[setting] = None
     _add_sampling_extras(values, sent_as, body)
     _add_request_extras(values, body)
+    _add_reasoning(values, body)
     return values, sent_as
 
 
 def _add_sampling_extras(values: Json, sent_as: dict[str, str], body: Json) -> None:
     if bans := optional(body, "custom_token_bans", forms.token_ids, []):
-        values["logit_bias"] = [*values.get("logit_bias", ()), *((token, None) for token in bans)]
+        values["logit_bias"] = [
+            *values.get("logit_bias", ()),
+            *forms.biases([[token, False] for token in bans]),
+        ]
         sent_as.setdefault("logit_bias", "custom_token_bans")
     if optional(body, "dynamic_temperature", switch, False) and "dynatemp_range" not in body:
         low, high = (optional(body, f"dynatemp_{end}", number, 1.0) for end in ("low", "high"))
-        values |= {"temperature": (low + high) / 2, "dynatemp_range": (high - low) / 2}
+        values |= {"temperature": (low + high) / 2, "dynatemp_range": abs(high - low) / 2}
         sent_as |= {"temperature": "dynatemp_low", "dynatemp_range": "dynatemp_high"}
     if optional(body, "temperature_last", switch, False):
         order = values.get("order", DEFAULT_ORDER)
@@ -161,8 +170,18 @@ def _add_request_extras(values: Json, body: Json) -> None:
         values.setdefault("cache_mode", "off")
     if body.get("logprobs") is False and "n_probs" not in body:
         values["logprobs"] = None
-    if effort := optional(body, "reasoning_effort", forms.text, ""):
-        values["template_variables"] = {
-            "reasoning_effort": effort,
-            **values.get("template_variables", {}),
-        }
+
+
+def _add_reasoning(values: Json, body: Json) -> None:
+    """Each API has its own way to switch reasoning. The plainest that was sent wins."""
+    variables = values.get("template_variables", {})
+    for name in ("enable_thinking", "thinking"):
+        if isinstance(variables.get(name), bool):
+            values.setdefault("reasoning", variables[name])
+    for name in ("reasoning", "thinking"):
+        for setting, value in optional(body, name, forms.reasoning, dict[str, Any]()).items():
+            values.setdefault(setting, value)
+    if not optional(body, "include_reasoning", switch, True):
+        values.setdefault("reasoning", False)
+    if effort := values.get("reasoning_effort"):
+        values.setdefault("reasoning", effort not in _NO_EFFORT)

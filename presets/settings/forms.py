@@ -11,6 +11,7 @@ Json = dict[str, Any]
 
 _INTEGER, _NUMBER, _SWITCH = TypeAdapter(int), TypeAdapter(float), TypeAdapter(bool)
 _SEEDS = 2**32 - 1
+_LAST_ID = 2**31 - 1
 
 
 def number(value: Any) -> float:
@@ -70,6 +71,28 @@ def off_below_zero(value: Any) -> float:
     return max(number(value), 0)
 
 
+def distance(value: Any) -> float:
+    """SillyTavern sends a negative range when its two sliders have crossed."""
+    return abs(number(value))
+
+
+def reasoning(value: Any) -> Json:
+    """A switch, OpenAI's and OpenRouter's `reasoning` object, or Anthropic's `thinking`."""
+    if not isinstance(value, dict):
+        return {"reasoning": switch(value)}
+    given = {name: item for name, item in value.items() if item is not None}
+    values: Json = {}
+    if "effort" in given:
+        values["reasoning_effort"] = text(given["effort"]).strip().lower()
+    for name in given.keys() & {"max_tokens", "budget_tokens"}:
+        values |= {"reasoning": True, "thinking_budget": limit(given[name])}
+    if "enabled" in given:
+        values["reasoning"] = switch(given["enabled"])
+    if given.get("type") in ("enabled", "adaptive", "disabled"):
+        values["reasoning"] = given["type"] != "disabled"
+    return values
+
+
 def absent_below_zero(value: Any) -> float | None:
     return None if number(value) < 0 else number(value)
 
@@ -111,7 +134,14 @@ def biases(value: Any) -> list[tuple[Piece, float | None]]:
         ]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in listed(value)):
         raise ValueError("must be an object, or a list of [token, bias] pairs")
-    return [(_piece(key), None if bias is False else number(bias)) for key, bias in value]
+    return [(_biased(key), None if bias is False else number(bias)) for key, bias in value]
+
+
+def _biased(value: Any) -> Piece:
+    """An id that no model has is passed over like any other that this model lacks."""
+    if isinstance(value, str):
+        return value
+    return integer(value) if 0 <= integer(value) <= _LAST_ID else _LAST_ID
 
 
 def _piece(value: Any) -> Piece:
@@ -119,26 +149,29 @@ def _piece(value: Any) -> Piece:
         return value
     if integer(value) < 0:
         raise ValueError("a token id cannot be negative")
-    if integer(value) >= 2**31:
+    if integer(value) > _LAST_ID:
         raise ValueError("a token id must be below 2147483648")
     return integer(value)
 
 
-def prompt(value: Any) -> list[Piece]:
-    only, *others = prompts(value)
-    if others:
-        raise ValueError("only /v1/completions takes several prompts in one request")
-    return only
-
-
 def prompts(value: Any) -> list[list[Piece]]:
     """Text or a list with token ids in it is one prompt. Any other list holds several."""
-    if isinstance(value, str):
-        return [[value]]
+    if isinstance(value, str | dict):
+        return [_one_prompt(value)]
     if not isinstance(value, list):
         raise ValueError("must be text or a list of token ids")
     if not value or any(isinstance(item, int) for item in value):
         return [list(map(_piece, value))]
-    if not all(isinstance(item, str | list) for item in value):
-        raise ValueError("must hold texts, or lists of token ids")
-    return [[item] if isinstance(item, str) else list(map(_piece, item)) for item in value]
+    return list(map(_one_prompt, value))
+
+
+def _one_prompt(value: Any) -> list[Piece]:
+    match value:
+        case str():
+            return [value]
+        case list():
+            return list(map(_piece, value))
+        # llama-server's form for a prompt that may come with pictures.
+        case {"prompt_string": str(prompt)} if not value.get("multimodal_data"):
+            return [prompt]
+    raise ValueError("must hold texts, or lists of token ids")

@@ -23,6 +23,7 @@ _NAMES: dict[str, SamplerName] = {
     "typical_p": "typical",
     "tfs": "tail_free",
     "tfs_z": "tail_free",
+    "top_nsigma": "top_n_sigma",
     "nucleus": "top_p",
     "temp": "temperature",
     "dynamic_temperature": "temperature",
@@ -33,7 +34,7 @@ _NAMES: dict[str, SamplerName] = {
 # These have a fixed place, or their own field says that they are not supported.
 _UNPLACED = frozenset({
     "adaptive_p", "mirostat", "quadratic_sampling", "epsilon_cutoff",
-    "eta_cutoff", "encoder_repetition_penalty", "no_repeat_ngram",
+    "eta_cutoff", "encoder_repetition_penalty", "no_repeat_ngram", "quadratic",
 })  # fmt: skip
 
 
@@ -62,6 +63,10 @@ def _named(value: Any) -> list[SamplerName]:
         return [_LETTERS[letter] for letter in value if letter in _LETTERS]
     names = re.split(r"[;,\s]", value) if isinstance(value, str) else value
     tidy = list(map(tidy_key, forms.phrases(names)))
+    # Aphrodite runs these two as one.
+    if "top_p_top_k" in tidy:
+        at = tidy.index("top_p_top_k")
+        tidy[at : at + 1] = ["top_k", "top_p"]
     for name in tidy:
         if name not in _NAMES and name not in _UNPLACED:
             raise ValueError(f"{name[:40]!r} is not a sampler; use {', '.join(DEFAULT_ORDER)}")

@@ -13,11 +13,10 @@ REFUSED: dict[str, dict[str, tuple[Any, ...]]] = {
     },
     "LoRA adapters": {"lora": EMPTY},
     "this field": {
-        **dict.fromkeys(("suffix", "n_indent", "response_fields", "grammar_retain_state"), EMPTY),
+        **dict.fromkeys(("suffix", "n_indent", "reasoning_budget_message"), EMPTY),
         "post_sampling_probs": EMPTY,
         **dict.fromkeys(("grammar_lazy", "grammar_triggers", "guided_whitespace_pattern"), EMPTY),
         "t_max_predict_ms": (0, -1),
-        "add_generation_prompt": (True,),
         "chat_template": EMPTY,
     },
 }

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, ValidationError
 
 from tapster.native.errors import RequestError
-from tapster.native.request import GenerationSettings, Sampling
+from tapster.native.request import Count, GenerationSettings, Sampling
 from tapster.presets.settings.forms import Json
 
 _SAMPLING_NAMES = frozenset(Sampling.model_fields)
@@ -17,8 +17,10 @@ class RequestSettings(GenerationSettings):
 
     template_variables: dict[str, Any] = Field(default_factory=dict)
     expand_placeholders: bool = True
-    # For chats. False asks the model not to reason, and drops what it reasons anyway.
-    reasoning: bool = True
+    # None leaves it to the model. False also drops what a chat's model reasons anyway.
+    reasoning: bool | None = None
+    reasoning_effort: str = ""
+    thinking_budget: Count | None = None
     reasoning_apart: bool = True
 
     def overlaid(self, values: Json, sent_as: Mapping[str, str] | None = None) -> Self:

@@ -1,13 +1,15 @@
 """Writes a request in another server's words, and says once what that server cannot do."""
 
+import re
 import secrets
 from typing import Any
 
 from tapster.native.chat import Message, RemoteChat
 from tapster.native.errors import RequestError
-from tapster.native.request import EngineRequest, Sampling
+from tapster.native.request import EngineRequest, Sampling, Thinking
 from tapster.native.warn_once import warn_once
 from tapster.presets.families.chat_template import continues
+from tapster.presets.families.family import THINK_CLOSE, THINK_OPEN
 from tapster.presets.families.tools.history import described
 from tapster.presets.settings.aliases import ALIASES
 from tapster.presets.settings.forms import Json
@@ -74,11 +76,24 @@ def _settings(request: EngineRequest, kind: ServerKind, context: int) -> Json:
         warn_once(f"The backend, {kind.title}, cannot take {what}. It has no effect there.")
 
     facts, values = RequestFacts(request.sampling, context, report), _in_force(request)
-    # A stop that is to be kept must get past the backend, to be found here.
+    thinking = request.thinking
+    reasons = bool(thinking and (thinking.is_open or thinking.is_expected))
+    # A stop that is to be kept, or that the reasoning may hold, is left for us to find.
+    finds_stops = request.keep_stop or (thinking and thinking.is_shielded and reasons)
     values |= {
-        "stop": () if request.keep_stop else request.stop[: kind.most_stops],
+        "stop": () if finds_stops else request.stop[: kind.most_stops],
         "context": context,
+        "markers": _marker_tags(thinking) if thinking and not request.chat else (),
     }
+    if thinking and thinking.budget and reasons:
+        if request.chat and "thinking_budget" in kind.settings:
+            values["thinking_budget"] = thinking.budget
+        else:
+            report("a thinking budget")
+    if request.constraint and request.constraint.begun:
+        values["retains_grammar"] = True
+        if "retains_grammar" not in kind.settings:
+            report("grammar_retain_state")
     body: Json = {}
     for name, value in values.items():
         if rule := kind.settings.get(name):
@@ -102,6 +117,12 @@ def _settings(request: EngineRequest, kind: ServerKind, context: int) -> Json:
             raise RequestError(f"the backend, {kind.title}, cannot enforce this", constraint.field)
         body |= _converted(rule, constraint.source, facts)
     return body
+
+
+def _marker_tags(thinking: Thinking) -> tuple[str, ...]:
+    """Those that a server may hide as control tokens."""
+    tags = re.findall(r"<[^<>]+>|\[[^\[\]]+\]", "".join(thinking.markers))
+    return tuple(tag for tag in dict.fromkeys(tags) if tag not in (THINK_OPEN, THINK_CLOSE))
 
 
 def _converted(rule: str, value: Any, facts: RequestFacts) -> Json:
@@ -171,14 +192,15 @@ def _chat_body(
         else kind
     )
     messages = list(chat.messages)
-    if continues(messages[-1]) and not messages[-1].content and len(messages) > 1:
+    is_begun = continues(messages[-1]) and bool(messages[-1].content or messages[-1].reasoning)
+    if continues(messages[-1]) and not is_begun and len(messages) > 1:
         messages.pop()
     body = _settings(request, names, context) | {
         "messages": list(map(_message, messages)),
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    if continues(chat.messages[-1]) and chat.messages[-1].content:
+    if is_begun:
         if kind.continuing is None:
             warn_once(f"The backend, {kind.title}, may not continue a last assistant message.")
         body |= kind.continuing or {}
@@ -204,6 +226,7 @@ def _message(message: Message) -> Json:
         return {"role": "tool", "content": message.content, "tool_call_id": message.call_id}
     label = f"{message.name}: " if message.name else ""
     turn: Json = {"role": message.role, "content": label + message.content.removeprefix(label)}
+    turn |= {"reasoning_content": message.reasoning} if message.reasoning else {}
     calls = [
         {
             "id": call.id,

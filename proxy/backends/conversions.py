@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tapster.native.request import Piece, SamplerName, Sampling
-from tapster.presets.families.tools.formats import escaped
+from tapster.native.sampling.lark import escaped
 
 _KOBOLD_IDS = {
     "top_k": 0,

@@ -42,7 +42,9 @@ class RemoteGeneration:
         self._events = EventQueue()
         self._accepted = asyncio.Event()
         self._error: TapsterError | None = None
-        self._text = TextStream(request.stop, keep_stop=request.keep_stop)
+        self._text = TextStream(
+            request.stop, keep_stop=request.keep_stop, thinking=request.thinking
+        )
         self._began = time.perf_counter()
         self._first_token: float | None = None
         self._finish: Finish | None = None

@@ -5,8 +5,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tapster.native.chat import Message, Tool, ToolCall, ToolUse
+from tapster.native.chat import Ending, Message, Tool, ToolCall, ToolUse
 from tapster.native.errors import RequestError
+from tapster.presets.families.chat_template import continues
+from tapster.presets.families.family import THINK_CLOSE, THINK_OPEN
 from tapster.presets.settings.aliases import optional
 from tapster.presets.settings.forms import Json, listed, switch, table, text
 
@@ -45,7 +47,16 @@ def _message(item: Json, called: dict[str, str]) -> Message:
     calls = tuple(_call(table(call), called) for call in _raw_calls(item))
     if calls and role != "assistant":
         raise ValueError("only the assistant can call tools")
-    return Message(role=role, content=content, name=name, calls=calls, call_id=call_id)
+    # SillyTavern and OpenRouter use the shorter name.
+    reasoning = text(item.get("reasoning_content") or item.get("reasoning") or "")
+    return Message(
+        role=role,
+        content=content,
+        name=name,
+        calls=calls,
+        call_id=call_id,
+        reasoning=reasoning if role == "assistant" else "",
+    )
 
 
 def _raw_calls(item: Json) -> list[Any]:
@@ -104,6 +115,29 @@ def _choice(value: Any) -> Json:
     if not (name and isinstance(name, str)):
         raise ValueError("must be none, auto, required, or an object that names a function")
     return {"tool_choice": "required", "named_tool": name}
+
+
+def with_ending(body: Json, chat: list[Message]) -> tuple[tuple[Message, ...], Ending]:
+    """Unless it is told otherwise, a chat continues a last message that is the assistant's."""
+    part = body.get("continue_final_message")
+    is_part = part in ("content", "reasoning_content")
+    goes_on = is_part or optional(body, "continue_final_message", switch, None)
+    starts_reply = optional(body, "add_generation_prompt", switch, None)
+    *earlier, last = chat
+    if goes_on and starts_reply:
+        raise RequestError(
+            "cannot be combined with add_generation_prompt", "continue_final_message"
+        )
+    if part == "content" and last.reasoning and not last.content:
+        closed = THINK_OPEN + last.reasoning + THINK_CLOSE
+        return (*earlier, last.model_copy(update={"content": closed})), "reply"
+    if not continues(last):
+        return tuple(chat), "open" if goes_on else "closed" if starts_reply is False else "reply"
+    if starts_reply or goes_on is False:
+        if starts_reply is False:
+            return tuple(chat), "closed"
+        return (*chat, Message(role="assistant", content="")), "reply"
+    return tuple(chat), "reply"
 
 
 def uses_older_form(body: Json) -> bool:

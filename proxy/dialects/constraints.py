@@ -6,6 +6,7 @@ from typing import Any
 
 from tapster.native.errors import RequestError
 from tapster.native.request import Constraint
+from tapster.native.warn_once import warn_once
 from tapster.presets.settings import forms
 from tapster.presets.settings.aliases import required
 from tapster.presets.settings.forms import Json
@@ -74,6 +75,10 @@ def read_constraint(body: Json) -> Constraint | None:
         required(body, name, form): name for name, form in _FIELDS.items() if body.get(name)
     }
     found = [(reading, name) for reading, name in readings.items() if reading]
+    if [name for _, name in found] == ["grammar_string", "json_schema"]:
+        # SillyTavern leaves the grammar out for some servers, and sends both to others.
+        warn_once("Requests have both grammar_string and json_schema. Only the schema is used.")
+        del found[0]
     if not found:
         return None
     (kind, source), name = found[0]

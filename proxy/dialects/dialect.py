@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
+
+from starlette.routing import Route
 
 from tapster.presets.settings.forms import Json
 from tapster.proxy.http.errors import Problem
@@ -19,5 +22,16 @@ class Dialect:
     error_body: Callable[[Problem], Json]
     zero_range_is_off: bool = False
     zero_seed_is_random: bool = False
-    frame_start: str = ""
+    # The name of a stream's events: none, one for all, or each one's own `type`.
+    event_name: str = ""
+    names_events_by_type: bool = False
     stream_end: str = ""
+
+    def frame_start(self, chunk: Json) -> str:
+        name = chunk.get("type", "error") if self.names_events_by_type else self.event_name
+        return f"event: {name}\n" if name else ""
+
+
+class Api(Protocol):
+    dialect: Dialect
+    routes: list[Route]

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tapster.native.events import Done, Token, Usage
+from tapster.native.errors import PromptTooLong
+from tapster.native.events import Done, Progress, Token, Usage
 from tapster.presets.settings.forms import Json
 
 
@@ -50,6 +51,19 @@ def _phase(name: str, tokens: int, seconds: float, per_token: float) -> Json:
         f"{name}_per_token_ms": 1000 * per_token,
         f"{name}_per_second": 1 / per_token if per_token else 0,
     }
+
+
+def progress(event: Progress) -> Json:
+    counts = {"total": event.total, "cache": event.cached, "processed": event.processed}
+    return {"prompt_progress": counts | {"time_ms": round(1000 * event.seconds)}}
+
+
+def overflow(error: PromptTooLong | None) -> Json:
+    """What llama-server adds to the error."""
+    if error is None:
+        return {}
+    counts = {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+    return {"type": "exceed_context_size_error", **counts}
 
 
 def spelled(token: Token) -> str:

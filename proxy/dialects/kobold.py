@@ -8,6 +8,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from tapster.native.errors import RequestError
 from tapster.native.events import Done, Event, Text, Usage
 from tapster.presets.replies.reader import joined
 from tapster.presets.settings import forms, orders
@@ -16,7 +17,7 @@ from tapster.presets.settings.forms import Json
 from tapster.proxy.dialects import figures
 from tapster.proxy.dialects.dialect import Dialect
 from tapster.proxy.dialects.open_requests import OpenRequests
-from tapster.proxy.dialects.reading import read_request
+from tapster.proxy.dialects.reading import read_without_echo
 from tapster.proxy.http.body import read_body
 from tapster.proxy.http.delivery import Delivery
 from tapster.proxy.http.errors import Problem
@@ -24,8 +25,10 @@ from tapster.proxy.serving.encoding import Outcome
 from tapster.proxy.serving.service import Service
 
 DEFAULT_MAX_LENGTH = 512
+# What KoboldCpp lists beside each token.
+_ALTERNATIVES = 5
 # Frontends switch features on by these. simple-proxy-for-tavern also needs the exact name.
-_API_VERSION, _SERVER_NAME, _SERVER_VERSION = "1.2.5", "KoboldCpp", "1.76"
+_API_VERSION, _SERVER_NAME, _SERVER_VERSION = "1.2.5", "KoboldCpp", "1.104"
 _ERROR_TYPES = {
     401: "unauthorized",
     403: "forbidden",
@@ -62,7 +65,7 @@ DIALECT = Dialect(
     },
     error_body=_error_body,
     zero_seed_is_random=True,
-    frame_start="event: message\n",
+    event_name="message",
 )
 
 
@@ -91,14 +94,21 @@ class _Encoder:
         return []
 
     def whole(self, outcomes: list[Outcome]) -> Json:
-        reply, done = joined(outcomes[0].parts), outcomes[0].done
+        dones = [outcome.done for outcome in outcomes]
+        return {
+            "results": list(map(self._result, outcomes)),
+            **figures.report(figures.total(dones)),
+        }
+
+    def _result(self, outcome: Outcome) -> Json:
+        reply, done = joined(outcome.parts), outcome.done
         result = {
             "text": reply.text,
             "finish_reason": figures.finish_reason(done),
             "prompt_tokens": done.usage.prompt_tokens,
             "completion_tokens": done.usage.reply_tokens,
         }
-        return {"results": [result | self._logprobs(reply)], **figures.report(done)}
+        return result | self._logprobs(reply)
 
 
 def _fact(path: str, answer: Json) -> Route:
@@ -106,6 +116,13 @@ def _fact(path: str, answer: Json) -> Route:
         return JSONResponse(answer)
 
     return Route(path, endpoint)
+
+
+async def _soft_prompt(http: HttpRequest) -> Response:
+    """Horde bridges ask for it, and set it to none before a job."""
+    if (await read_body(http)).get("value"):
+        raise RequestError("Tapster does not support soft prompts", "value")
+    return JSONResponse({"value": ""})
 
 
 class KoboldApi:
@@ -128,6 +145,11 @@ class KoboldApi:
                 "/api/extra/generate/stream", partial(self._generate, stream=True), methods=["POST"]
             ),
             Route("/api/extra/generate/check", self._check, methods=["GET", "POST"]),
+            Route("/api/extra/last_logprobs", self._last_logprobs, methods=["GET", "POST"]),
+            Route("/api/extra/tokenize", self._count_tokens, methods=["POST"]),
+            Route("/api/extra/detokenize", self._detokenize, methods=["POST"]),
+            _fact("/api/v1/config/soft_prompts_list", {"values": []}),
+            Route("/api/v1/config/soft_prompt", _soft_prompt, methods=["GET", "PUT"]),
             Route("/api/extra/abort", self._abort, methods=["POST"]),
             Route("/api/extra/tokencount", self._count_tokens, methods=["POST"]),
         ]
@@ -157,15 +179,32 @@ class KoboldApi:
 
     async def _generate(self, http: HttpRequest, *, stream: bool) -> Response:
         body = await read_body(http)
-        completion = await self._requests.start(
-            http, body, read_request(body, DIALECT, self._requests.owner(http))
-        )
+        if body.get("logprobs") is True:
+            body.setdefault("top_logprobs", _ALTERNATIVES)
+        batch = read_without_echo(body, DIALECT, self._requests.owner(http))
+        if stream and batch.size > 1:
+            field = "n" if batch.n > 1 else "prompt"
+            raise RequestError("a stream here holds one reply; use /api/v1/generate", field)
+        completion = await self._requests.start(http, body, batch)
         encoder = _Encoder(completion.has_logprobs)
         return Delivery(completion, DIALECT, encoder, stream=stream)
 
     async def _check(self, http: HttpRequest) -> Response:
         body = {**http.query_params, **await read_body(http)}
-        return JSONResponse({"results": [{"text": self._requests.text_so_far(http, body)}]})
+        return JSONResponse({"results": [{"text": self._requests.written_so_far(http, body).text}]})
+
+    async def _last_logprobs(self, http: HttpRequest) -> Response:
+        written = self._requests.written_so_far(
+            http, {**http.query_params, **await read_body(http)}
+        )
+        listed = figures.probabilities(tuple(t for t in written.tokens if t.logprob is not None))
+        return JSONResponse({"logprobs": {"content": listed} if listed else None})
+
+    async def _detokenize(self, http: HttpRequest) -> Response:
+        body = await read_body(http)
+        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+            text = await model.detokenize(required(body, "ids", forms.token_ids))
+        return JSONResponse({"result": text, "success": True})
 
     async def _abort(self, http: HttpRequest) -> Response:
         # KoboldCpp answers with strings.

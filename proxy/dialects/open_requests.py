@@ -2,11 +2,15 @@
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
+from tapster.native.events import Text
+from tapster.native.request import Constraint
+from tapster.native.warn_once import warn_once
+from tapster.presets.request import Request
 from tapster.presets.settings import forms
 from tapster.presets.settings.aliases import optional
 from tapster.presets.settings.forms import Json
@@ -17,6 +21,7 @@ from tapster.proxy.serving.completion import Completion
 from tapster.proxy.serving.service import Service
 
 _FINISHED_KEPT = 64
+_NOTHING = Text("", ())
 
 
 @dataclass(eq=False)
@@ -26,16 +31,17 @@ class _OpenRequest:
     genkey: str
     completion: Completion | None = None
     aborted: bool = False
+    constraint: Constraint | None = None
     # Takes the completion's place once it has ended, since a completion holds its prompts.
-    final_text: str = ""
+    final: Text = _NOTHING
 
     @property
     def has_finished(self) -> bool:
         return self.completion is not None and self.completion.finished.is_set()
 
     @property
-    def text(self) -> str:
-        return self.completion.replies[0].text if self.completion else self.final_text
+    def written(self) -> Text:
+        return self.completion.replies[0].written if self.completion else self.final
 
 
 class OpenRequests:
@@ -52,6 +58,9 @@ class OpenRequests:
         self._set_finished_aside()
         # Listed before it starts, or an abort could slip through while the prompt is prepared.
         request = self._identify(http, body)
+        if optional(body, "grammar_retain_state", forms.switch, False):
+            batch = replace(batch, requests=list(map(self._resumed, batch.requests)))
+        request.constraint = batch.requests[0].constraint
         self._open.append(request)
         try:
             request.completion = completion = await self._complete_unless_gone(http, batch)
@@ -61,6 +70,25 @@ class OpenRequests:
         if request.aborted:
             completion.cancel()
         return completion
+
+    def _resumed(self, request: Request) -> Request:
+        """Goes on in the grammar from where the reply stands that the prompt ends with."""
+        constraint, prompt = request.constraint, "".join(map(str, request.prompt[-1:]))
+        if constraint is None:
+            return request
+        replies = [
+            earlier.constraint.begun + earlier.written.text
+            for earlier in self._finished
+            if earlier.owner == request.owner
+            and earlier.constraint
+            and earlier.constraint.source == constraint.source
+        ]
+        begun = max((_kept_start(reply, prompt) for reply in replies), key=len, default="")
+        if not begun:
+            warn_once(
+                "grammar_retain_state found no reply to go on with, so the grammar starts anew."
+            )
+        return replace(request, constraint=constraint.model_copy(update={"begun": begun}))
 
     async def _complete_unless_gone(self, http: HttpRequest, batch: Batch) -> Completion:
         # Loading a model takes long, and a remote server may send nothing until its first token.
@@ -78,7 +106,7 @@ class OpenRequests:
     def _set_finished_aside(self) -> None:
         for request in [request for request in self._open if request.has_finished]:
             self._open.remove(request)
-            request.final_text, request.completion = request.text, None
+            request.final, request.completion = request.written, None
             self._finished.append(request)
 
     def abort(self, http: HttpRequest, body: Json) -> bool:
@@ -94,18 +122,25 @@ class OpenRequests:
                 request.completion.cancel()
         return True
 
-    def text_so_far(self, http: HttpRequest, body: Json) -> str:
+    def written_so_far(self, http: HttpRequest, body: Json) -> Text:
         self._set_finished_aside()
         asker = self._identify(http, body)
         running = _matching(asker, self._open)
         if len(running) > 1 and not asker.genkey:
-            return ""
+            return _NOTHING
         requests = running or _matching(asker, list(self._finished))
-        return requests[-1].text if requests else ""
+        return requests[-1].written if requests else _NOTHING
 
     def _identify(self, http: HttpRequest, body: Json) -> _OpenRequest:
         address = http.client.host if http.client else ""
         return _OpenRequest(self.owner(http), address, optional(body, "genkey", forms.text, ""))
+
+
+def _kept_start(reply: str, prompt: str) -> str:
+    """The longest start of a reply that ends the prompt. Frontends trim a reply at both ends."""
+    spaces = len(reply) - len(reply.lstrip())
+    ends = (end for end in range(len(reply), spaces, -1) if reply[end - 1] == prompt[-1:])
+    return next((reply[:end] for end in ends if prompt.endswith(reply[spaces:end])), "")
 
 
 def _matching(asker: _OpenRequest, requests: list[_OpenRequest]) -> list[_OpenRequest]:

@@ -8,13 +8,15 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tapster.presets.building.recognition import MODEL_PREFIX
+from tapster.presets.building.recognition import KOBOLD_PREFIX, MODEL_PREFIX
 from tapster.presets.settings import forms
 from tapster.presets.settings.aliases import optional, required
 from tapster.presets.settings.forms import Json
 from tapster.proxy.dialects import openai_calls
+from tapster.proxy.dialects.llamacpp_shapes import BothShapes, LlamaCppEncoder
 from tapster.proxy.dialects.open_requests import OpenRequests
 from tapster.proxy.dialects.openai_shapes import DIALECT
+from tapster.proxy.dialects.reading import read_chat
 from tapster.proxy.http.body import read_body
 from tapster.proxy.http.delivery import Delivery
 from tapster.proxy.serving.model_state import ModelState
@@ -32,8 +34,10 @@ class OpenAiApi:
             Route("/v1/models", self._list),
             Route("/v1/models/{name:path}", self._model),
             Route("/v1/completions", text, methods=["POST"]),
+            Route("/completions", self._complete_in_both_shapes, methods=["POST"]),
             Route("/v1/engines/{engine}/completions", text, methods=["POST"]),
             Route("/v1/chat/completions", chat, methods=["POST"]),
+            Route("/v1/chat/completions/input_tokens", self._count_chat, methods=["POST"]),
             Route("/extras/tokenize", partial(self._tokenize, count=False), methods=["POST"]),
             Route("/extras/tokenize/count", partial(self._tokenize, count=True), methods=["POST"]),
             Route("/extras/detokenize", self._detokenize, methods=["POST"]),
@@ -46,7 +50,13 @@ class OpenAiApi:
         return described | {"owned_by": "tapster"} | context
 
     async def _list(self, _: HttpRequest) -> Response:
-        models = list(map(self._description, self._service.model_states()))
+        states = self._service.model_states()
+        models = list(map(self._description, states))
+        models += [
+            self._description(state) | {"id": KOBOLD_PREFIX + state.name}
+            for state in states
+            if state.may_reason and state.context and not state.name.startswith(KOBOLD_PREFIX)
+        ]
         stems = await asyncio.to_thread(self._service.library.selectable_characters)
         characters = [models[0] | {"id": MODEL_PREFIX + stem} for stem in sorted(stems)]
         return JSONResponse({"object": "list", "data": [*models, *characters]})
@@ -63,6 +73,19 @@ class OpenAiApi:
         completion = await self._requests.start(http, body, batch)
         encoder.attach(completion)
         return Delivery(completion, DIALECT, encoder, stream=stream)
+
+    async def _complete_in_both_shapes(self, http: HttpRequest) -> Response:
+        body, owner = await read_body(http), self._requests.owner(http)
+        stream = optional(body, "stream", forms.switch, False)
+        batch, openai = await openai_calls.read_call(body, owner, self._service, chat=False)
+        encoder = BothShapes(openai, LlamaCppEncoder(body, batch))
+        completion = await self._requests.start(http, body, batch)
+        encoder.attach(completion)
+        return Delivery(completion, DIALECT, encoder, stream=stream)
+
+    async def _count_chat(self, http: HttpRequest) -> Response:
+        batch = read_chat(await read_body(http), DIALECT, self._requests.owner(http))
+        return JSONResponse({"input_tokens": await self._service.count_chat(batch.requests[0])})
 
     async def _tokenize(self, http: HttpRequest, *, count: bool) -> Response:
         body = await read_body(http)

@@ -4,7 +4,8 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 
-from tapster.native.events import Done, Event, Part, Scores, Text, Token, ToolCallPiece
+from tapster.native import pinned
+from tapster.native.events import Done, Event, Part, Progress, Scores, Text, Token, ToolCallPiece
 from tapster.presets.replies.reader import joined
 from tapster.presets.settings import forms
 from tapster.presets.settings.aliases import optional
@@ -16,11 +17,14 @@ from tapster.proxy.serving.batch import Batch
 from tapster.proxy.serving.completion import Completion
 from tapster.proxy.serving.encoding import Outcome
 
+FINGERPRINT = f"{pinned.RELEASE}-{pinned.COMMIT[:7]}"
+
 
 def _error_body(problem: Problem) -> Json:
     code = {401: "invalid_api_key"}.get(problem.status)
     error = {"message": problem.message, "type": problem.type, "param": problem.field}
-    return {"error": error | {"code": "context_length_exceeded" if problem.overflow else code}}
+    error["code"] = "context_length_exceeded" if problem.overflow else code
+    return {"error": error | figures.overflow(problem.overflow)}
 
 
 DIALECT = Dialect(
@@ -39,10 +43,12 @@ class OpenAiEncoder(ABC):
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
+            "system_fingerprint": FINGERPRINT,
         }
         self._batch = batch
         options: Json = optional(body, "stream_options", forms.table, {})
         self._usage_apart = optional(options, "include_usage", forms.switch, False)
+        self._with_progress = optional(body, "return_progress", forms.switch, False)
         self._calls_field = "function_call" if chats.uses_older_form(body) else "tool_calls"
         self._begun: set[int] = set()
         self._dones: dict[int, Done] = {}
@@ -98,6 +104,9 @@ class OpenAiEncoder(ABC):
             return [
                 self._answer(self.chunk_object, [self._choice(index, [event], None, streamed=True)])
             ]
+        if isinstance(event, Progress) and self._with_progress:
+            choice = self._choice(index, [], None, streamed=True)
+            return [self._answer(self.chunk_object, [choice]) | figures.progress(event)]
         if not isinstance(event, Done):
             return []
         self._dones[index] = event

@@ -37,19 +37,17 @@ def _read_common(body: Json, dialect: Dialect, owner: str) -> Request:
     )
 
 
-def read_request(body: Json, dialect: Dialect, owner: str) -> Batch:
-    """For the routes that take one prompt and give one reply."""
-    refusals.refuse(body, refusals.SEVERAL_REPLIES | _NO_ECHO, "works only on /v1/completions")
-    refusals.refuse(body, refusals.TOOLS, "works only on /v1/chat/completions")
-    prompt = tuple(required(body, "prompt", forms.prompt))
-    return Batch([replace(_read_common(body, dialect, owner), prompt=prompt)])
-
-
 def read_chat(body: Json, dialect: Dialect, owner: str) -> Batch:
     refusals.refuse(body, _NO_ECHO, "works only on /v1/completions")
-    messages, tool_use = tuple(required(body, "messages", chats.messages)), chats.read_tools(body)
-    request = replace(_read_common(body, dialect, owner), messages=messages, tool_use=tool_use)
+    messages, ending = chats.with_ending(body, required(body, "messages", chats.messages))
+    tool_use, common = chats.read_tools(body), _read_common(body, dialect, owner)
+    request = replace(common, messages=messages, tool_use=tool_use, ending=ending)
     return Batch([request], _read_n(body))
+
+
+def read_without_echo(body: Json, dialect: Dialect, owner: str) -> Batch:
+    refusals.refuse(body, _NO_ECHO, "works only on /v1/completions")
+    return read_prompts(body, dialect, owner)
 
 
 def read_prompts(body: Json, dialect: Dialect, owner: str) -> Batch:

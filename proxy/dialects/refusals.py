@@ -7,8 +7,6 @@ from tapster.native.warn_once import warn_once
 from tapster.presets.settings.forms import Json
 from tapster.presets.settings.unsupported import EMPTY, REFUSED, WARNED
 
-# Only OpenAI's routes have a shape for these.
-SEVERAL_REPLIES: dict[str, tuple[Any, ...]] = dict.fromkeys(("n", "n_cmpl", "best_of"), (1,))
 TOOLS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tools", "functions"), EMPTY),
     **dict.fromkeys(("tool_choice", "function_call"), (*EMPTY, "none", "auto")),

@@ -25,8 +25,7 @@ _STREAM_HEADERS = [
 class Framing(Protocol):
     """How a dialect wraps the events of a stream."""
 
-    @property
-    def frame_start(self) -> str: ...
+    def frame_start(self, chunk: Json, /) -> str: ...
 
     @property
     def stream_end(self) -> str: ...
@@ -84,4 +83,4 @@ class Delivery(Response):
         )
 
     def _frame(self, chunk: Json) -> str:
-        return f"{self._framing.frame_start}data: {json.dumps(chunk)}\n\n"
+        return f"{self._framing.frame_start(chunk)}data: {json.dumps(chunk)}\n\n"

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Protocol
 
 from tapster.native.backend import Backend, ModelInfo, ReportProgress
+from tapster.presets.building.recognition import KOBOLD_PREFIX
 from tapster.presets.families.chat_formats.named import chat_format
 from tapster.presets.families.chat_template import ChatTemplate
 from tapster.presets.families.sandbox import Sandbox
 from tapster.presets.files.schema import read_sampling
+from tapster.presets.settings.model_file import recommended_settings
 from tapster.proxy.config import Config, ModelEntry
 from tapster.proxy.models.loaded import LoadedModel
 from tapster.proxy.models.local import LocalSource
@@ -63,12 +65,14 @@ class ConfiguredModel:
         return self.loaded is not None and not self.loaded.must_load_again
 
     def answers_to(self, name: str) -> bool:
-        return name.strip().casefold() in map(str.casefold, (self.name, *self.source.names))
+        wanted, own = name.strip().casefold(), map(str.casefold, (self.name, *self.source.names))
+        return any(wanted in (known, KOBOLD_PREFIX + known) for known in own)
 
     async def load(self, sandbox: Sandbox, on_failure: Callable[[str], object]) -> None:
         backend = await self.source.open(self._report, on_failure)
         template = ChatTemplate(backend.info, sandbox, chat_format(self._entry.chat_format))
-        defaults = read_sampling(self._entry.defaults)
+        await asyncio.to_thread(template.learn_family)
+        defaults = recommended_settings(backend.info.sampling) | read_sampling(self._entry.defaults)
         self.loaded = self.last_loaded = LoadedModel(backend, template, defaults)
         self.problem = None
 

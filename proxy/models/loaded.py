@@ -1,10 +1,8 @@
 """A model that is ready to use. Each thing that a route may ask of it is one method."""
 
-import asyncio
 from collections.abc import Sequence
 
 from tapster.native.backend import Backend, Generation, ModelInfo, Status
-from tapster.native.chat import Message, Tool
 from tapster.native.request import EngineRequest
 from tapster.presets.building.builder import PreparedRequest, PromptBuilder
 from tapster.presets.building.selection import Selection
@@ -32,16 +30,18 @@ class LoadedModel:
         is_used = self._template.is_known or not self.info.takes_messages
         return self._template.source if is_used else ""
 
+    @property
+    def may_reason(self) -> bool:
+        return self._template.family.thinks or not self.template_source
+
     async def prepare(self, request: Request, selection: Selection) -> PreparedRequest:
         return await self._builder.prepare(request, selection)
 
     async def generate(self, request: EngineRequest) -> Generation:
         return await self._backend.start(request)
 
-    async def apply_template(
-        self, messages: Sequence[Message], variables: Json, tools: Sequence[Tool]
-    ) -> str:
-        return await asyncio.to_thread(self._template.render, messages, variables, tools)
+    async def whole_prompt(self, request: Request, selection: Selection) -> str:
+        return await self._builder.whole_prompt(request, selection)
 
     async def count_tokens(self, text: str, *, add_bos: bool) -> int:
         return await self._backend.count_tokens(text, add_bos=add_bos)

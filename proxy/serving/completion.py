@@ -30,6 +30,10 @@ class Completion:
     def has_logprobs(self) -> bool:
         return self.replies[0].request.logprobs is not None
 
+    @property
+    def writing(self) -> int:
+        return sum(not reply.is_queued for reply in self._running.values())
+
     async def start_replies(self, window: int) -> None:
         """Only `window` run at once, so that a long batch lets other requests in."""
         while (

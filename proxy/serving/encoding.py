@@ -19,10 +19,10 @@ class Outcome:
 class Encoder(Protocol):
     def chunks(self, index: int, event: Event) -> list[Json]: ...
 
-    def whole(self, outcomes: list[Outcome]) -> Json: ...
+    def whole(self, outcomes: list[Outcome]) -> Json | list[Json]: ...
 
 
-async def whole(completion: Completion, encoder: Encoder) -> Json:
+async def whole(completion: Completion, encoder: Encoder) -> Json | list[Json]:
     parts: list[list[Part]] = [[] for _ in range(completion.count)]
     scores: dict[int, Scores] = {}
     outcomes: dict[int, Outcome] = {}

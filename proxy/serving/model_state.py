@@ -14,10 +14,19 @@ class ModelState:
     is_loading: bool
     loaded_share: float | None
     problem: str | None
+    # Also true until it has been loaded.
+    may_reason: bool
 
     @classmethod
     def of(cls, model: ConfiguredModel) -> "ModelState":
         context = model.info.context if model.info else None
+        may_reason = model.last_loaded is None or model.last_loaded.may_reason
         return cls(
-            model.name, context, model.is_ready, model.is_loading, model.loaded_share, model.problem
+            model.name,
+            context,
+            model.is_ready,
+            model.is_loading,
+            model.loaded_share,
+            model.problem,
+            may_reason,
         )

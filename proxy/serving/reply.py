@@ -23,8 +23,12 @@ class Reply:
         self.first_token_at: float | None = None
 
     @property
+    def written(self) -> Text:
+        return joined(self._parts)
+
+    @property
     def text(self) -> str:
-        return joined(self._parts).text
+        return self.written.text
 
     @property
     def prompt_text(self) -> str:

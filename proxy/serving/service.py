@@ -11,6 +11,7 @@ from tapster.native.backend import Status
 from tapster.native.cache.file_names import delete_owned
 from tapster.native.errors import RequestError, Unavailable
 from tapster.native.request import EngineRequest
+from tapster.presets.building.scene import Scene
 from tapster.presets.building.selection import Selection, select_preset
 from tapster.presets.files.library import Library
 from tapster.presets.request import Request
@@ -111,6 +112,19 @@ class Service:
             self._models.release(model)
             completion.finished.set()
 
+    async def count_chat(self, request: Request) -> int:
+        """The tokens of the prompt that this chat would get, with nothing cut."""
+        selection = await asyncio.to_thread(select_preset, request, self.library)
+        async with self.model(self._model_for(request, selection).name) as model:
+            return await model.count_tokens(
+                await model.whole_prompt(request, selection), add_bos=True
+            )
+
+    async def apply_template(self, request: Request) -> str:
+        """With no character's preset."""
+        async with self.model(request.model) as model:
+            return await model.whole_prompt(request, Selection(Scene(), None, uses_card=False))
+
     def model(self, name: str = "") -> AbstractAsyncContextManager[LoadedModel]:
         """For counting tokens. Any unknown name means the latest, so that nothing is swapped."""
         return self._models.using(name)
@@ -139,6 +153,11 @@ class Service:
     @property
     def is_idle(self) -> bool:
         return not self._running
+
+    @property
+    def writing(self) -> int:
+        """Replies that a backend has begun, and not finished."""
+        return sum(completion.writing for completion in self._running)
 
     @property
     def queued(self) -> int:

@@ -15,6 +15,7 @@ from tapster.presets.files.library import Library
 from tapster.proxy.dialects.openai_shapes import DIALECT
 from tapster.proxy.dialects.reading import read_chat, read_prompts
 from tests.support.llama_source import llama_library
+from tests.support.rig import Rig
 
 
 @pytest.fixture
@@ -40,6 +41,12 @@ def sandbox():
     running = Sandbox()
     yield running
     running.close()
+
+
+@pytest.fixture(scope="package")
+def shared_rig(tiny_model):
+    with Rig(tiny_model(), threads=1) as running:
+        yield running
 
 
 class Home:

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from tapster.native.events import Text
+from tapster.native.request import Thinking
 from tapster.presets.replies.filters import FilterChain, Letters, Reasoning, WholeSentences
 
 
@@ -49,7 +50,10 @@ def test_an_unfinished_last_sentence_is_dropped(text, kept):
 )
 @pytest.mark.parametrize("keep", [True, False])
 def test_reasoning_is_told_from_the_answer(text, is_open, parts, keep):
-    assert run(lambda: [Reasoning(is_open=is_open, keep=keep)], text) == (parts[0] * keep, parts[1])
+    assert run(lambda: [Reasoning(Thinking(is_open=is_open), keep=keep)], text) == (
+        parts[0] * keep,
+        parts[1],
+    )
 
 
 def test_letters_come_one_by_one():

@@ -6,13 +6,13 @@ from tapster.native.errors import RequestError
 from tapster.presets.settings.aliases import ALIASES
 from tapster.presets.settings.unsupported import REFUSED
 from tapster.proxy.dialects import kobold, llamacpp, openai
-from tapster.proxy.dialects.reading import read_chat, read_prompts, read_request
+from tapster.proxy.dialects.reading import read_chat, read_prompts, read_without_echo
 
 KOBOLD, LLAMACPP, OPENAI = DIALECTS = (kobold.DIALECT, llamacpp.DIALECT, openai.DIALECT)
 
 
 def read(dialect, **body):
-    (request,) = read_request({"prompt": "a", **body}, dialect, owner="").requests
+    (request,) = read_without_echo({"prompt": "a", **body}, dialect, owner="").requests
     return {**dict(request.settings), **dict(request.settings.sampling)}
 
 
@@ -135,7 +135,7 @@ def test_any_body_is_read_or_refused_by_the_name_of_a_field(seed):
         }
         body = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], **odd}
         try:
-            chance.choice([read_request, read_chat, read_prompts])(
+            chance.choice([read_without_echo, read_chat, read_prompts])(
                 body, chance.choice(DIALECTS), ""
             )
             accepted += 1

@@ -54,7 +54,7 @@ def test_their_file_is_read_and_the_keys_without_effect_are_named(tmp_path, capl
         None,
     )
     assert (first.defaults, second.model) == ({"repeat_last_n": 32}, "some/repo:Q4_0")
-    assert caplog.messages[-1].endswith("no effect: draft_model, use_mlock.")
+    assert caplog.messages[-1].endswith("no effect: draft_model.")
     assert loaded(tmp_path, {"models": [{"model": "a.gguf"}]}).port == 8000
 
 

@@ -51,7 +51,10 @@ def their_python(module: str):
     llama_library()
     if str(package_source()) not in sys.path:
         sys.path.append(str(package_source()))
-    return importlib.import_module(module)
+    imported = importlib.import_module(module)
+    # Importing it takes over the library's log, which our errors are read from.
+    library.api.llama_log_set(library._log_callback, None)
+    return imported
 
 
 def publish(staged: Path, folder: Path) -> None:

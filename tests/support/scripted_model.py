@@ -30,6 +30,7 @@ def write_scripted_model(
     chat_template: str | None = None,
     *,
     add_bos: bool | None = None,
+    sampling: dict | None = None,
 ) -> Path:
     """In each script a token is followed by the next; any other token is followed by EOS."""
     successors = _successors(scripts)
@@ -45,7 +46,24 @@ def write_scripted_model(
         writer.add_chat_template(chat_template)
     if add_bos is not None:
         writer.add_add_bos_token(add_bos)
+    for key, value in (sampling or {}).items():
+        writer.add_key_value(f"general.sampling.{key}", value, gguf.GGUFValueType.get_type(value))
     _add_network(writer, successors, vocab_size, eos)
+    _save(writer, [field for key, field in tokenizer.items() if key not in writer.kv_data[0]])
+    return path
+
+
+def write_babbling_model(path: Path) -> Path:
+    """It writes random words, and never ends its reply."""
+    tokenizer = _read_tokenizer(llama_source() / "models/ggml-vocab-llama-spm.gguf")
+    size, first_word, chance = 32000, 259, np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "llama")
+    _add_empty_layer(writer, heads=1)
+    embeddings, outputs = chance.normal(size=(2, size, HEAD_SIZE)).astype(np.float32)
+    # Every token leans along the first axis, away from the control and byte tokens.
+    embeddings[:, 0], outputs[:, 0], outputs[:first_word, 0] = 4, 0, -20
+    writer.add_tensor("token_embd.weight", embeddings)
+    writer.add_tensor("output.weight", 0.3 * outputs)
     _save(writer, [field for key, field in tokenizer.items() if key not in writer.kv_data[0]])
     return path
 
@@ -67,12 +85,7 @@ def _add_network(
 ) -> None:
     heads = len(successors) // HEAD_SIZE + 1
     width = heads * HEAD_SIZE
-    writer.add_context_length(TRAINED_CONTEXT)
-    writer.add_embedding_length(width)
-    writer.add_block_count(1)
-    writer.add_feed_forward_length(width)
-    writer.add_head_count(heads)
-    writer.add_layer_norm_rms_eps(1e-6)
+    _add_empty_layer(writer, heads)
 
     axes = np.eye(width, dtype=np.float32)
     weight = WINNING_LOGIT / width**0.5  # RMS norm stretches an axis to the root of the width
@@ -84,6 +97,15 @@ def _add_network(
     _add_table(writer, "token_embd", vocab_size, embeddings, default=axes[UNSCRIPTED_AXIS])
     _add_table(writer, "output", vocab_size, outputs, default=np.zeros(width, np.float32))
 
+
+def _add_empty_layer(writer: gguf.GGUFWriter, heads: int) -> None:
+    width = heads * HEAD_SIZE
+    writer.add_context_length(TRAINED_CONTEXT)
+    writer.add_embedding_length(width)
+    writer.add_block_count(1)
+    writer.add_feed_forward_length(width)
+    writer.add_head_count(heads)
+    writer.add_layer_norm_rms_eps(1e-6)
     for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
         writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
     for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):

@@ -29,7 +29,14 @@ def recent_messages(newest_first: Iterable[Line], context: int) -> list[Message]
     room = _CHARACTERS_PER_TOKEN * context
     for line in newest_first:
         if not line.is_hidden:
-            messages.append(Message(role=line.role, content=line.swipe.text, name=line.speaker))
+            messages.append(
+                Message(
+                    role=line.role,
+                    content=line.swipe.text,
+                    name=line.speaker,
+                    reasoning=line.swipe.reasoning,
+                )
+            )
             room -= len(line.swipe.text) + 16
         if room < 0 and line.position % _STRIDE == 0:
             break

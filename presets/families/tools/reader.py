@@ -8,46 +8,28 @@ import regex
 
 from tapster.native.chat import Tool
 from tapster.native.events import Part, Text, ToolCallPiece
-from tapster.presets.families.tools.formats import CallFormat, escaped, heads_pattern
-
-
-class _JsonEnd:
-    """Finds where an object ends. The grammar has made sure that it is one."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = self._escaped = False
-
-    def find(self, text: str) -> int | None:
-        for index, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if not self._depth:
-                    return index + 1
-        return None
+from tapster.native.sampling.lark import any_of
+from tapster.presets.families.tools.argument_readers import ArgumentReader, argument_reader
+from tapster.presets.families.tools.formats import CallFormat, fixed_start, heads_pattern
 
 
 class CallReader:
     def __init__(self, form: CallFormat, tools: Sequence[Tool], *, text_is_free: bool) -> None:
-        name = f"(?P<name>{'|'.join(escaped(tool.name) for tool in tools)})"
+        self._tools = {tool.name: tool for tool in tools}
+        # One name may begin with another, and a head may end with the name.
+        name = f"(?P<name>{any_of(self._tools)})(?=[^A-Za-z0-9_.-])"
 
         def compiled(gap: str, heads: Sequence[str]) -> regex.Pattern[str]:
             return regex.compile(f"{gap}(?:{heads_pattern(heads, name) or '(?!)'})")
 
         self._form = form
-        self._opening = compiled(r"\n{0,2}", form.first)
+        self._opening = compiled(r"\s{0,2}", form.first)
         # The spaces ahead of a call belong to the markup.
         self._later = compiled(r"\s{0,4}", form.later) if text_is_free and form.later else None
         self._next = compiled("", form.next)
         self._held = ""
         self._step = self._at_start
-        self._arguments = _JsonEnd()
+        self._arguments: ArgumentReader | None = None
         self.calls = 0
 
     @property
@@ -67,7 +49,7 @@ class CallReader:
 
     def flush(self) -> list[Part]:
         if self._step == self._at_start:
-            starts = [head.partition("NAME")[0] for head in self._form.first]
+            starts = [fixed_start(head) for head in self._form.first]
             is_markup = self._form.text_start or self._held.startswith(tuple(starts))
         else:
             is_markup = self._step != self._in_text
@@ -97,15 +79,17 @@ class CallReader:
 
     def _begin(self, head: regex.Match[str]) -> list[Part]:
         self._take(head.end())
-        self._step, self._arguments = self._in_arguments, _JsonEnd()
+        self._step = self._in_arguments
+        self._arguments = argument_reader(self._form, self._tools[head["name"]])
         self.calls += 1
         return [ToolCallPiece(self.calls - 1, "", f"call_{secrets.token_hex(12)}", head["name"])]
 
     def _in_arguments(self) -> list[Part]:
-        end = self._arguments.find(self._held)
-        if end is not None:
-            self._step = self._between_calls
-        return [ToolCallPiece(self.calls - 1, self._take(end or len(self._held)))]
+        assert self._arguments
+        arguments = self._arguments.feed(self._take(len(self._held)))
+        if self._arguments.has_ended:
+            self._step, self._held = self._between_calls, self._arguments.held
+        return [ToolCallPiece(self.calls - 1, arguments)] if arguments else []
 
     def _between_calls(self) -> list[Part]:
         found = self._next.match(self._held)

@@ -216,12 +216,16 @@ def test_a_seed_repeats_its_draws_and_no_seed_does_not(sampler):
 
 
 def test_bad_bias_and_bad_logits_are_errors(sampler):
-    with pytest.raises(RequestError, match="logit_bias: token 258"):
-        sampler(logit_bias=[(VOCAB_SIZE, 1)])
     with pytest.raises(RequestError, match="every token is banned"):
         sampler(logit_bias=[(token, None) for token in range(VOCAB_SIZE)])
     with pytest.raises(EngineError, match="not a number"):
         sampler().pick(np.full(VOCAB_SIZE, np.nan, np.float32))
+
+
+def test_typical_sampling_never_keeps_a_banned_token(sampler):
+    bans = [(token, None) for token in range(VOCAB_SIZE + 1) if token != D]
+
+    assert sampler(logit_bias=bans, typical=0, top_a=0.1).pick(row(FALLING)) == D
 
 
 def test_logprobs_are_the_models_own(vocabulary):

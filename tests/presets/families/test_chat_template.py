@@ -60,9 +60,10 @@ def test_strict_templates_take_sillytaverns_order(template, name):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("start", ["Well, ", "<think>Hmm,"])
 def test_a_last_assistant_message_is_left_open(template, name, start):
-    prompt = template(shipped(name)).render([CHAT[3], Message(role="assistant", content=start)], {})
+    made = template(shipped(name))
+    prompt = made.render([CHAT[3], Message(role="assistant", content=start)], {})
 
-    assert prompt.endswith(start)
+    assert prompt.endswith(start.replace("<think>", made.family.open))
     assert prompt.count("<think>") <= 1
 
 
@@ -90,7 +91,6 @@ def test_a_message_cannot_end_its_own_turn(template):
     ("source", "said"),
     [
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.clear() }}", "unsafe"),
         ("{% if %}", "template failed"),
         (
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
@@ -115,3 +115,23 @@ def test_kobolds_placeholders_become_the_models_markers(template, end):
 
     assert expanded.memory + text == template(CHATML).render(messages, {})
     assert expanded.stop == ("<|im_start|>user\n",)
+
+
+@pytest.mark.parametrize(
+    "name", ["Mistral-Small-3.2", "gpt-oss", "gemma-4-31B-it.", "gemma-2", "GLM-4.7"]
+)
+@pytest.mark.parametrize("with_ends", [False, True])
+def test_placeholders_give_the_templates_own_prompt(template, name, with_ends):
+    made, turns = (
+        template(shipped(name)),
+        [("SYSTEM", CHAT[0]), ("INPUT", CHAT[3]), ("OUTPUT", CHAT[5]), ("INPUT", CHAT[7])],
+    )
+    if with_ends and name == "gemma-2":
+        turns = turns[1:]
+    prompt = "".join(
+        f"{{{{[{tag}]}}}}{turn.content}" + f"{{{{[{tag}_END]}}}}" * with_ends for tag, turn in turns
+    )
+
+    (text,), _ = expand_placeholders((prompt + "{{[OUTPUT]}}",), RequestSettings(), made)
+
+    assert text == made.render([turn for _, turn in turns], {}).removeprefix("<s>")

@@ -3,11 +3,13 @@
 import json
 import random
 
+import jsonschema
 import pytest
 
 from tapster.native.backend import ModelInfo
 from tapster.native.chat import ToolUse
 from tapster.native.events import Text, ToolCallPiece
+from tapster.native.request import Thinking
 from tapster.native.sampling.grammar import Grammar
 from tapster.presets.families.chat_formats.named import chat_format
 from tapster.presets.families.chat_template import ChatTemplate
@@ -56,14 +58,29 @@ PROMPTS = {
     "functionary": ("functionary", "  type weather = (_: {\n    // Where\n    city: string,", "} // namespace functions\n\nsystem:\nA chat", f"user:\n</s>Cold?</s>\nassistant to=functions.weather:\n{ARGS}</s>\nfunction name=functions.weather:\n3\nassistant"),
     "chatml-function-calling": ("generic", "Be brief.\n\nYou have access to the following functions:\n\nfunctions.weather:\nTells it.\n{", f"assistant\nfunctions.weather:\n{ARGS}<|im_end|>", "returned:\n3<|im_end|>\n<|im_start|>assistant\n"),
     "google-gemma-2": ("generic", "functions.weather:", ARGS, "3<end_of_turn>\n<start_of_turn>model\n"),
-    "Qwen3-Coder": ("generic", "functions.weather:", ARGS, "<|im_start|>assistant\n"),
+    "Qwen3-Coder": ("qwen-coder", "<tools>", "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>", "<|im_start|>assistant\n"),
 }  # fmt: skip
 TRICKY = '{"city": "}\\"\\\\{"}'
+BARE = json.loads(TRICKY)["city"]
+DSML = f'Hm.\n\n<｜DSML｜CALLS>\n<｜DSML｜invoke name="weather">\n<｜DSML｜parameter name="city" string="true">{BARE}</｜DSML｜parameter>\n</｜DSML｜invoke>\n<｜DSML｜invoke name="weather_now">\n</｜DSML｜invoke>\n</｜DSML｜CALLS>'
 # What a model writes for "Hm." and two calls; where a format allows less, as much as it does.
 REPLIES = {
     "hermes": f'Hm.\n\n<tool_call>\n{{"name": "weather", "arguments": {TRICKY}}}\n</tool_call>\n<tool_call>\n{{"name": "weather_now", "arguments": {{}}}}\n</tool_call>',
     "mistral-nemo": f'Hm.[TOOL_CALLS][{{"name": "weather", "arguments": {TRICKY}, "id": "abcDEF123"}}, {{"name": "weather_now", "arguments": {{}}}}]',
     "mistral": f"Hm.[TOOL_CALLS]weather[CALL_ID]abcDEF123[ARGS]{TRICKY}[TOOL_CALLS]weather_now[ARGS]{{}}",
+    "qwen-coder": f"Hm.\n\n<tool_call>\n<function=weather>\n<parameter=city>\n{BARE}\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=weather_now>\n</function>\n</tool_call>",
+    "glm": f"Hm.\n<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>{BARE}</arg_value>\n</tool_call>\n<tool_call>weather_now\n</tool_call>",
+    "gemma-4": f'Hm.<|tool_call>call:weather{{city:<|"|>{BARE}<|"|>}}<tool_call|><|tool_call>call:weather_now{{}}<tool_call|>',
+    "harmony": f"Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{TRICKY}",
+    "deepseek-r1": f"Hm.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{TRICKY}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>weather_now\n```json\n{{}}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseek-v3": f"Hm.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{TRICKY}<｜tool▁call▁end｜><｜tool▁call▁begin｜>weather_now<｜tool▁sep｜>{{}}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseek-v3-2": DSML.replace("CALLS", "function_calls"),
+    "deepseek-v4": DSML.replace("CALLS", "tool_calls"),
+    "kimi-k2": f"Hm.<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{TRICKY}<|tool_call_end|><|tool_call_begin|>functions.weather_now:1<|tool_call_argument_begin|>{{}}<|tool_call_end|><|tool_calls_section_end|>",
+    "kimi-k3": f'Hm.<|open|>tools<|sep|><|open|>call tool="weather" index="1"<|sep|><|open|>argument key="city" type="string"<|sep|>{BARE}<|close|>argument<|sep|><|close|>call<|sep|><|open|>call tool="weather_now" index="2"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>',
+    "nemotron-2": f'Hm.<TOOLCALL>[{{"name": "weather", "arguments": {TRICKY}}}, {{"name": "weather_now", "arguments": {{}}}}]</TOOLCALL>',
+    "cohere": f'Hm.<|START_ACTION|>[\n    {{"tool_call_id": "0", "tool_name": "weather", "parameters": {TRICKY}}},\n    {{"tool_call_id": "1", "tool_name": "weather_now", "parameters": {{}}}}\n]<|END_ACTION|>',
+    "minimax-m2": f'Hm.\n<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">{BARE}</parameter>\n</invoke>\n<invoke name="weather_now">\n</invoke>\n</minimax:tool_call>',
     "llama-3": f'<|python_tag|>{{"name": "weather", "parameters": {TRICKY}',
     "functionary-v3": f"all\nHm.>>>weather\n{TRICKY}>>>weather_now\n{{}}",
     "functionary-v2": f"all\n<|content|>Hm.\n<|from|>assistant\n<|recipient|>weather\n<|content|>{TRICKY}\n<|from|>assistant\n<|recipient|>weather_now\n<|content|>{{}}<|stop|>",
@@ -115,24 +132,17 @@ def read(form, pieces):
     return "".join(part.text for part in parts if isinstance(part, Text)), whole, reader.is_cut
 
 
-def accepts(vocabulary, constraint, text):
-    grammar = Grammar(constraint, vocabulary)
+def accepts(vocabulary, constraint, text, thinking=None):
+    grammar = Grammar(constraint, vocabulary, thinking)
     for token in [*text.encode(), vocabulary.eos]:
-        if not grammar._allowed[token]:
+        if not grammar.allows(token):
             return False
         grammar.accept(token)
     return True
 
 
-def constraint_of(form, *, may_think=False, is_open=False, **fields):
-    return tool_constraint(
-        ToolUse(tools=TOOLS, **fields),
-        None,
-        FORMATS[form],
-        (),
-        may_think=may_think,
-        is_open=is_open,
-    )
+def constraint_of(form, thought_starts=(), tools=TOOLS, **fields):
+    return tool_constraint(ToolUse(tools=tools, **fields), None, FORMATS[form], (), thought_starts)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -172,9 +182,12 @@ def test_a_thought_may_come_first_and_may_mention_the_markup(rig, choice):
     vocabulary, thought = rig().vocabulary, "Use <tool_call> here.</think>\n\n"
 
     for is_open in (False, True):
-        constraint = constraint_of("hermes", tool_choice=choice, may_think=True, is_open=is_open)
-        assert accepts(vocabulary, constraint, "<think>" * (not is_open) + thought + HERMES)
-        assert accepts(vocabulary, constraint, HERMES) != is_open
+        constraint = constraint_of("hermes", ["<think>"], tool_choice=choice)
+        thinking = Thinking(is_open=is_open, is_expected=True)
+        assert accepts(
+            vocabulary, constraint, "<think>" * (not is_open) + thought + HERMES, thinking
+        )
+        assert accepts(vocabulary, constraint, HERMES, thinking) != is_open
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -186,11 +199,46 @@ def test_whatever_a_model_writes_under_the_grammar_is_a_valid_call(rig, form):
             "Go", 1500, constraint=constraint, sampling={"seed": chance.randrange(99)}
         )
 
-        text, calls, _ = read(
+        text, calls, is_cut = read(
             form, [event.text for event in reply.events if isinstance(event, Text)]
         )
 
-        assert text == "" and calls and reply.done.finish == "eos"
-        for name, arguments in calls:
+        # A random model may go on calling until its tokens run out.
+        assert text == "" and calls and (reply.done.finish == "eos" or len(calls) > 4)
+        for name, arguments in calls[: -1 if is_cut else None]:
             keys = json.loads(arguments).keys()
             assert {"city"} <= keys <= CITY.keys() if name == "weather" else not keys
+
+
+SHORT = {"type": "string", "maxLength": 3}
+NESTED = {
+    "type": "object",
+    "$defs": {"spot": {"type": "object", "properties": {"x": {"type": "integer", "minimum": 0, "maximum": 9}, "Tag": SHORT}, "required": ["x"], "additionalProperties": False}},
+    "properties": {
+        "route": {"type": "array", "items": {"$ref": "#/$defs/spot"}, "minItems": 1, "maxItems": 2},
+        "note": {"anyOf": [{"enum": ["a b", "c"]}, {"type": "null"}]},
+        "fast": {"type": "boolean"},
+        "code": {"type": "string", "enum": ["7", "true"]},
+    },
+    "required": ["route", "code"],
+    "additionalProperties": False,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("form", ["gemma-4", "qwen-coder", "deepseek-v4", "kimi-k3"])
+def test_arguments_in_any_notation_come_back_as_json_that_fits_the_schema(rig, form):
+    engine, tools = (
+        rig(),
+        chats.read_tools({"functions": [{"name": "go", "parameters": NESTED}]}).tools,
+    )
+    constraint = constraint_of(form, tools=tools, tool_choice="required", parallel_calls=False)
+    for seed in range(12):
+        reply = engine.complete(
+            "Go", 1500, constraint=constraint, sampling={"seed": seed, "temperature": 3}
+        )
+        reader = CallReader(FORMATS[form], tools, text_is_free=True)
+        parts = [part for letter in reply.text for part in reader.feed(Text(letter, ()))]
+
+        jsonschema.validate(
+            json.loads("".join(p.arguments for p in parts if isinstance(p, ToolCallPiece))), NESTED
+        )

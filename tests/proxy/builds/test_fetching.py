@@ -196,7 +196,7 @@ def test_a_build_of_ones_own_comes_before_any_download(setup, real, tmp_path, mo
     for place in ("clone/build/bin", "site/llama_cpp/lib"):
         (tmp_path / place).parent.mkdir(parents=True)
         (tmp_path / place).symlink_to(built)
-    monkeypatch.delenv("LLAMA_CPP_LIB_PATH")
+    monkeypatch.delenv("LLAMA_CPP_LIB_PATH", raising=False)
     monkeypatch.setattr(
         "tapster.proxy.builds.store.compile_into",
         lambda target, _, options: (
