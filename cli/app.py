@@ -12,7 +12,6 @@ from tapster.native.errors import TapsterError
 from tapster.proxy.config import Config
 from tapster.proxy.dialects.anthropic import MESSAGES
 from tapster.proxy.dialects.blocks import BlockApi
-from tapster.proxy.dialects.dialect import Api
 from tapster.proxy.dialects.kobold import KoboldApi
 from tapster.proxy.dialects.llamacpp import LlamaCppApi
 from tapster.proxy.dialects.open_requests import OpenRequests
@@ -50,7 +49,7 @@ def build_app(service: Service, site: Site, config: Config) -> Starlette:
     requests = OpenRequests(service, keys)
     kobold = KoboldApi(service, requests, protected=keys.are_required)
     openai = OpenAiApi(service, requests)
-    apis: tuple[Api, ...] = (
+    apis: tuple[KoboldApi | LlamaCppApi | OpenAiApi | BlockApi, ...] = (
         kobold,
         LlamaCppApi(service, requests),
         openai,

@@ -61,6 +61,12 @@ def _api_key_file(value: Any) -> Json:
     return {"api_keys": keys}
 
 
+def _cors_origins(value: Any) -> Json:
+    """llama-server's "localhost" allows only its own page, as Tapster does anyway."""
+    origins = [origin for word in value.split(",") if (origin := word.strip()) != "localhost"]
+    return {"allowed_origins": origins, "allowed_hosts": [o for o in origins if "://" in o]}
+
+
 def _chat_template(value: Any) -> Json:
     name = _TEMPLATE_NAMES.get(value, value)
     if name not in named.NAMES:
@@ -125,7 +131,7 @@ CONVERSIONS: dict[str, Callable[[Any], Json]] = {
     "no_mmap": lambda _: {"mmap": False},
     "fit": lambda value: {} if forms.switch(value) else {"unfitted": True},
     "api_key_file": _api_key_file,
-    "cors_origins": lambda value: {"allowed_origins": value.split(",")},
+    "cors_origins": _cors_origins,
     "no_cache": lambda _: {"cache_mode": "off"},
     "chat_template": _chat_template,
     "template_variables": lambda value: {"defaults": {"chat_template_kwargs": _table(value)}},

@@ -1,17 +1,16 @@
 """Turns sampler settings into the chain of samplers that are switched on, in the caller's order."""
 
-from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from tapster.native.arrays import Tokens
-from tapster.native.libllama.samplers import Candidates, LlamaSampler, c_strings
+from tapster.native.libllama.samplers import LlamaSampler, c_strings
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import SamplerName, Sampling
-from tapster.native.sampling.cuts import Cut, possible, top_k, top_p
+from tapster.native.sampling.cuts import AmongPossible, Cut, top_k, top_p
 from tapster.native.sampling.penalties import Penalties
 from tapster.native.sampling.shaping import Shaper, smooth, tail_free, top_a
 
-Step = Penalties | Cut | Shaper | LlamaSampler
+Step = Penalties | Cut | AmongPossible | Shaper | LlamaSampler
 
 _MIROSTAT_SAMPLE = 100
 # Mirostat sets its own cut-off, so the other truncating samplers would fight it.
@@ -73,20 +72,6 @@ def _unused_dry(
     )
 
 
-@dataclass(frozen=True)
-class _AmongPossible:
-    """A banned token makes llama.cpp's entropy no number, and typical sampling may then keep it."""
-
-    step: Step
-
-    def apply(self, candidates: Candidates) -> None:
-        Cut(possible).apply(candidates)
-        self.step.apply(candidates)
-
-    def accept(self, token: int) -> None:
-        self.step.accept(token)
-
-
 def _filter(name: SamplerName, settings: Sampling, seed: int) -> Step | None:
     make, keep = LlamaSampler.make, settings.min_keep
     match name:
@@ -99,13 +84,14 @@ def _filter(name: SamplerName, settings: Sampling, seed: int) -> Step | None:
         case "tail_free" if settings.tail_free < 1:
             return Shaper(partial(tail_free, z=settings.tail_free), keep)
         case "typical" if settings.typical < 1:
-            return _AmongPossible(make("typical", settings.typical, keep))
+            return AmongPossible(make("typical", settings.typical, keep))
         case "top_p" if settings.top_p < 1:
             return Cut(partial(top_p, p=settings.top_p, min_keep=keep))
         case "min_p" if settings.min_p:
             return make("min_p", settings.min_p, keep)
         case "xtc" if settings.xtc_probability:
-            return make("xtc", settings.xtc_probability, settings.xtc_threshold, keep, seed)
+            chance = (settings.xtc_probability, settings.xtc_threshold)
+            return AmongPossible(make("xtc", *chance, keep, seed))
         case "temperature" if settings.temperature != 1 or settings.dynatemp_range:
             dynamic = (settings.dynatemp_range, settings.dynatemp_exponent)
             return make("temp_ext", settings.temperature, *dynamic)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapster.native.arrays import Logits
-from tapster.native.libllama.samplers import Candidates
+from tapster.native.libllama.samplers import Candidates, LlamaSampler
 
 Indexes = NDArray[np.intp]
 
@@ -47,5 +47,15 @@ def top_p(logits: Logits, p: float, min_keep: int) -> Indexes:
     return best[:count] if min(count, len(best)) >= min_keep else top_k(logits, min_keep)
 
 
-def possible(logits: Logits) -> Indexes:
-    return np.flatnonzero(np.isfinite(logits))
+@dataclass(frozen=True)
+class AmongPossible:
+    """For the samplers that pass the likeliest tokens over, and so might keep only banned ones."""
+
+    sampler: LlamaSampler
+
+    def apply(self, candidates: Candidates) -> None:
+        Cut(lambda logits: np.flatnonzero(np.isfinite(logits))).apply(candidates)
+        self.sampler.apply(candidates)
+
+    def accept(self, token: int) -> None:
+        self.sampler.accept(token)

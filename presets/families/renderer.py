@@ -49,8 +49,9 @@ class Renderer:
             fixed["tools"] = described
             fixed["functions_namespace"] = namespace(tools, "")
             fixed["indented_namespace"] = namespace(tools, "  ")
-        # firefunction's template needs these two. A time of day would defeat the cache.
-        usual = {"datetime": f"{date.today():%b %d %Y}"}
+        # Llama 3's templates and firefunction's ask for these. A time would defeat the cache.
+        today = date.today()
+        usual = {"date_string": f"{today:%d %b %Y}", "datetime": f"{today:%b %d %Y}"}
         if "functools" in self.source:
             usual["functions"] = json.dumps(described, indent=2, ensure_ascii=False)
         return self.sandbox.render(self.source, usual | (variables or {}) | fixed)

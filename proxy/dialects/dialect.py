@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
-
-from starlette.routing import Route
 
 from tapster.presets.settings.forms import Json
 from tapster.proxy.http.errors import Problem
@@ -30,8 +27,3 @@ class Dialect:
     def frame_start(self, chunk: Json) -> str:
         name = chunk.get("type", "error") if self.names_events_by_type else self.event_name
         return f"event: {name}\n" if name else ""
-
-
-class Api(Protocol):
-    dialect: Dialect
-    routes: list[Route]

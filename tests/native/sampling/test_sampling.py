@@ -222,10 +222,11 @@ def test_bad_bias_and_bad_logits_are_errors(sampler):
         sampler().pick(np.full(VOCAB_SIZE, np.nan, np.float32))
 
 
-def test_typical_sampling_never_keeps_a_banned_token(sampler):
+@pytest.mark.parametrize("cut", [{"typical": 0}, {"xtc_probability": 1, "xtc_threshold": 0}])
+def test_no_sampler_keeps_a_banned_token(sampler, cut):
     bans = [(token, None) for token in range(VOCAB_SIZE + 1) if token != D]
 
-    assert sampler(logit_bias=bans, typical=0, top_a=0.1).pick(row(FALLING)) == D
+    assert sampler(logit_bias=bans, top_a=0.1, **cut).pick(row(FALLING)) == D
 
 
 def test_logprobs_are_the_models_own(vocabulary):
