@@ -51,8 +51,8 @@ class Drift:
                 prompt = rig.vocabulary.tokenize(turn.prompt)
                 moved = rig.complete(prompt).usage.moved_tokens
                 spliced = rig.set_aside()
-                while rig.cache.unhealed:
-                    rig.cache.heal(CONTEXT, lambda: False)
+                while rig.healer.unhealed:
+                    rig.healer.heal(CONTEXT, lambda: False)
                 tokens, reference = self.reference(rig, prompt)
                 if moved:
                     reply = rig.complete_from(spliced, prompt, forced=tokens)

@@ -10,7 +10,7 @@ import numpy as np
 
 from bench.traces import CONTEXT
 from tapster.native.cache.matching import anchors_of
-from tapster.native.cache.plan import Source, Tier
+from tapster.native.cache.plan import Source, SpliceRules, Tier
 from tapster.native.cache.planner import plan_reuse
 from tapster.native.libllama.context import Slice
 from tests.support.rig import Rig
@@ -46,8 +46,8 @@ def planning_seconds(*, related: bool) -> float:
     stored = [version(chat if related or not n else text(len(chat))) for n in range(_STORED)]
     sources = [Source(tokens, anchors_of(tokens), len(tokens), Tier.RAM) for tokens in stored]
     prompt = np.array([*version(chat), *text(1000)][:_LONG_PROMPT], np.int32)
-    assert plan_reuse(prompt, sources, None).reused > 0.9 * len(prompt)
-    return median_seconds(lambda: plan_reuse(prompt, sources, None))
+    assert plan_reuse(prompt, sources, SpliceRules()).reused > 0.9 * len(prompt)
+    return median_seconds(lambda: plan_reuse(prompt, sources, SpliceRules()))
 
 
 def shift_seconds(model: Path, threads: int) -> float:

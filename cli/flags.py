@@ -82,6 +82,7 @@ _BACKEND_FLAGS = (
 )
 _CACHE_FLAGS = (
     ("--cache-mode", "MODE", "auto, splice, exact or off (auto)"),
+    ("--cache-noticed-seconds", "S", "the least wait that auto splices to save (0.2)"),
     ("--cache-ram -cram", "MIB", "RAM for idle chats (a quarter of it, at most 8192)"),
     ("--cache-disk", "MIB", "disk for idle chats; 0 writes nothing (8192)"),
 )
@@ -91,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "tapster",
         usage="tapster [MODEL] [--config FILE] [options]\n"
+        "       tapster check [MODEL] [--config FILE] [options]\n"
         "       tapster import|list|export|last-prompt [--help]",
         description="A local LLM server that evaluates only what changed in a chat.",
         epilog="The flags of llama-server and KoboldCpp work too; see docs/connecting.md.",

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tapster.cli import commands
+from tapster.cli.check import check
 from tapster.cli.flags import read_flags
 from tapster.cli.server import serve
 from tapster.native.cache.file_names import clear_folder
@@ -69,16 +70,18 @@ def _dry_run(config: Config) -> None:
             print(source.names[0], *asyncio.run(source.dry_run()).lines(), sep="\n  ")
 
 
-def _run_server(arguments: Sequence[str]) -> int:
+def _run_model(arguments: Sequence[str], *, checks: bool) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
     flags = read_flags(arguments)
-    logging.getLogger("tapster").setLevel(
-        logging.DEBUG if flags.pop("verbose", False) else logging.INFO
-    )
+    usual = logging.WARNING if checks else logging.INFO
+    logging.getLogger("tapster").setLevel(logging.DEBUG if flags.pop("verbose", False) else usual)
     os.environ.update(flags.pop("environment", {}))
     clears, is_dry = flags.pop("clear_cache", False), flags.pop("dry_run", False)
+    config = load_config(flags.pop("config", None), flags)
+    if checks:
+        return check(config)
     action = _clear_cache if clears else _dry_run if is_dry else serve
-    action(load_config(flags.pop("config", None), flags))
+    action(config)
     return 0
 
 
@@ -88,11 +91,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A name in another alphabet must not fail a command that has worked.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return (
-            _run_command(words[0], words[1:])
-            if words and words[0] in _COMMANDS
-            else _run_server(words)
-        )
+        if words and words[0] in _COMMANDS:
+            return _run_command(words[0], words[1:])
+        checks = list(words[:1]) == ["check"]
+        return _run_model(words[1:] if checks else words, checks=checks)
     except StartupError as error:
         print(f"tapster: {error}", file=sys.stderr)
         return 1

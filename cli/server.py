@@ -65,7 +65,15 @@ class _Server(uvicorn.Server):
         self._loading.cancel()
         await asyncio.wait([self._loading])
         # First, so that running replies end with a reason and hold no connection open.
-        await self._service.close()
+        closing = asyncio.create_task(self._service.close())
+        while not (closing.done() or self.force_exit):
+            await asyncio.wait([closing], timeout=0.1)
+        if self.force_exit:
+            # A second Ctrl-C does not wait for the disk cache. The engine ends with its pipe.
+            await self._site.close()
+            sys.stderr.flush()
+            os._exit(0)
+        await closing
         await super().shutdown(sockets)
         await self._site.close()
 

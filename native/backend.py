@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tapster.native.errors import TapsterError
 from tapster.native.events import Event
-from tapster.native.request import EngineRequest
+from tapster.native.request import CacheMode, EngineRequest
 
 # Is told which share of a model has loaded.
 ReportProgress = Callable[[float], object]
@@ -25,6 +25,9 @@ class ModelInfo:
     # A remote server that lays a chat out itself, and writes its own tool calls.
     takes_messages: bool = False
     tokenizes: bool = True
+    # For a local model, the mode of requests that name none.
+    cache_mode: CacheMode | None = None
+    can_splice: bool = True
     # The file's general.sampling values, by the rest of their keys.
     sampling: tuple[tuple[str, str], ...] = ()
 
@@ -41,6 +44,8 @@ class Status:
     # Labelled facts for people to read.
     facts: tuple[tuple[str, str], ...]
     chats: tuple[CachedChat, ...] = ()
+    # Of recent spliced replies from exact ones.
+    drift: float | None = None
 
 
 class Generation(Protocol):

@@ -28,6 +28,10 @@ class NotANumber(EngineError):
         )
 
 
+class RestoreFailed(EngineError):
+    """Saved cells could not be put back into the pool."""
+
+
 class BackendError(TapsterError):
     """Another server, which runs the model, failed or broke its protocol."""
 

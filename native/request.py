@@ -20,6 +20,8 @@ Amount = Annotated[float, Field(ge=0, le=1e6)]
 Offset = Annotated[float, Field(ge=-1e6, le=1e6)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Phrase = Annotated[str, Field(min_length=1, max_length=4096)]
+# A chat that is cut in steps loses up to this share of the room for its prompt at once.
+STEP_SHARE = 0.25
 # Text, or a token id.
 Piece = str | Count
 
@@ -152,3 +154,14 @@ class EngineRequest(GenerationSettings):
     is_one_of_many: bool = False
     # It only fills the cache, while nothing else runs, and writes no reply.
     is_warmup: bool = False
+
+
+def request_splice_ban(request: GenerationSettings, mode: CacheMode) -> str | None:
+    """Why a request asks for the answer that a cold run would give, if it does."""
+    if mode in ("exact", "off"):
+        return f"cache_mode is {mode}"
+    if mode == "auto" and request.sampling.seed is not None:
+        return "the request fixes a seed"
+    if mode == "auto" and request.sampling.temperature == 0:
+        return "the request has temperature 0"
+    return None

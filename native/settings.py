@@ -158,6 +158,7 @@ class ModelSettings(Settings):
 class CacheSettings(Settings):
     mode: Annotated[CacheMode, Word] = "auto"
     heal: bool = True
+    noticed_seconds: Annotated[float, Field(ge=0, le=3600)] = 0.2
     ram_mib: Annotated[float, Field(ge=0)] | None = None
     disk_mib: Annotated[float, Field(ge=0)] = 8192
 

@@ -131,6 +131,7 @@ _PATH_KEYS = (
 CACHE_FLAGS = {
     "cache_mode": "mode",
     "heal": "heal",
+    "cache_noticed_seconds": "noticed_seconds",
     "cache_ram": "ram_mib",
     "cache_disk": "disk_mib",
 }

@@ -1,5 +1,6 @@
 """Cells copied out of the pool. Versions of a chat share the blocks that they have in common."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -45,6 +46,11 @@ def clip(extents: Iterable[Extent], start: int, stop: int, shift: int = 0) -> li
             origin = extent.origin + low - extent.start
             clipped.append(Extent(low + shift, high + shift, origin, extent.block))
     return clipped
+
+
+def without(extents: Iterable[Extent], start: int, stop: int) -> list[Extent]:
+    listed = list(extents)
+    return clip(listed, 0, start) + clip(listed, stop, sys.maxsize)
 
 
 def gaps(extents: Iterable[Extent], start: int, stop: int) -> Iterator[tuple[int, int]]:

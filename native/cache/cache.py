@@ -1,18 +1,20 @@
 """Carries plans out, and moves idle chats between the pool, RAM and disk."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tapster.native.arrays import Tokens
-from tapster.native.cache.blocks import Block, RamBlock, clip
+from tapster.native.cache.blocks import Block, RamBlock, clip, gaps
+from tapster.native.cache.checkpoints import EDGE_MARGIN, REPLY_STEP
 from tapster.native.cache.disk_file import UnreadableFile
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
-from tapster.native.cache.plan import Plan, Run, Source, Tier
-from tapster.native.cache.planner import plan_reuse
+from tapster.native.cache.plan import Plan, Run, Source, SpliceRules, Tier
+from tapster.native.cache.planner import SHORTEST_RUN, plan_reuse
 from tapster.native.cache.pool import Pool
-from tapster.native.cache.span_pool import SpanPool
 from tapster.native.cache.store import SUPERSEDING_SHARE, Store
+from tapster.native.errors import RestoreFailed
 
 # Each planned run, with the entry that holds its cells.
 Runs = list[tuple[Run, Entry]]
@@ -34,12 +36,15 @@ class Cache:
         self.capacity = capacity
 
     def open(
-        self, prompt: Tokens, owner: str, room: int, *, reuse: bool, splice_ban: str | None
+        self, prompt: Tokens, owner: str, room: int, *, reuse: bool, rules: SpliceRules
     ) -> Lease:
         """Starts a lease that may use `room` cells, which the prompt must fit in."""
-        plan, runs = self._plan(prompt, owner, room, splice_ban) if reuse else (Plan(), [])
+        plan, runs = self._plan(prompt, owner, room, rules) if reuse else (Plan(), [])
         lease = Lease(prompt, owner, self.capacity)
-        lease.checkpoints_due = self.pool.checkpoints_due(prompt)
+        if self.pool.has_checkpoints:
+            lease.entry.edges = {edge - EDGE_MARGIN for edge in plan.edges if edge > SHORTEST_RUN}
+            lease.checkpoints_due = self.pool.checkpoints_due(prompt) | lease.entry.edges
+        lease.sources = [source for _, source in runs]
         self._load(lease, runs, room)
         lease.entry.exact = lease.exact_tokens = plan.exact
         lease.moved_tokens = lease.length - plan.exact
@@ -49,14 +54,14 @@ class Cache:
         lease.no_splice_reason = plan.no_splice_reason
         return lease
 
-    def _plan(self, prompt: Tokens, owner: str, room: int, ban: str | None) -> tuple[Plan, Runs]:
+    def _plan(self, prompt: Tokens, owner: str, room: int, rules: SpliceRules) -> tuple[Plan, Runs]:
         while True:
             stored = [
                 (entry, tier)
                 for entry, tier in self.store.owned_by(owner)
                 if self.pool.cells_to_load(entry) <= room
             ]
-            plan = plan_reuse(prompt, [self._as_source(*placed) for placed in stored], ban)
+            plan = plan_reuse(prompt, [self._as_source(*placed) for placed in stored], rules)
             runs = [(run, stored[run.source][0]) for run in plan.runs]
             try:
                 return plan, [
@@ -68,20 +73,26 @@ class Cache:
                 self.store.disk.discard(error)
 
     def _as_source(self, entry: Entry, tier: Tier) -> Source:
-        checkpoints = (*entry.checkpoints, len(entry.tokens)) if self.pool.uses_snapshots else None
-        return Source(entry.tokens, entry.anchors, entry.exact, tier, checkpoints)
+        return Source(entry.tokens, entry.anchors, entry.exact, tier, self.pool.ends(entry))
 
     @staticmethod
     def _read(run: Run, entry: Entry) -> Entry:
         """Reads and checks what the run needs before any cell is touched."""
-        extents = clip(entry.extents, run.origin, run.origin + run.length)
-        checkpoints = {at: state for at, state in entry.checkpoints.items() if at <= run.length}
-        needed = {*(extent.block for extent in extents), *checkpoints.values()}
-        loaded: dict[Block, RamBlock] = {block: block.load() for block in needed}
-        return replace(
+        start, stop = run.origin, run.origin + run.length
+        part = replace(
             entry,
-            extents=[replace(extent, block=loaded[extent.block]) for extent in extents],
-            checkpoints={at: loaded[state] for at, state in checkpoints.items()},
+            extents=clip(entry.extents, start, stop),
+            window=clip(entry.window, start, stop),
+            checkpoints={
+                at: state for at, state in entry.checkpoints.items() if start < at <= stop
+            },
+        )
+        loaded: dict[Block, RamBlock] = {block: block.load() for block in part.blocks}
+        return replace(
+            part,
+            extents=[replace(extent, block=loaded[extent.block]) for extent in part.extents],
+            window=[replace(extent, block=loaded[extent.block]) for extent in part.window],
+            checkpoints={at: loaded[state] for at, state in part.checkpoints.items()},
         )
 
     def _load(self, lease: Lease, runs: Runs, room: int) -> None:
@@ -93,11 +104,29 @@ class Cache:
             self._save(donor)
         self._save_runs_to_copy(runs, donor)
         self._clear_pool(donor, spare_cells)
-        self.pool.load(lease, runs, donor)
-        self.pool.advance(lease)
+        with self._discarding_on_failure(lease):
+            for run, source in runs:
+                if source is not donor and any(
+                    gaps(source.extents, run.origin, run.origin + run.length)
+                ):
+                    raise RestoreFailed("A saved chat lacks some of its cells.")
+            self.pool.load(lease, runs, donor)
+            self.pool.advance(lease)
         if donor and donor.unsaved:
             self.store.entries.remove(donor)
         self.store.trim()
+
+    @contextmanager
+    def _discarding_on_failure(self, lease: Lease) -> Iterator[None]:
+        """Or every later request would plan with the same cells, and fail as well."""
+        try:
+            yield
+        except RestoreFailed:
+            for source in lease.sources:
+                self.store.discard(source)
+            raise
+        if not lease.staged:
+            lease.sources = []
 
     def _choose_donor(self, runs: Runs, spare_cells: int) -> Entry | None:
         """The chat in the pool that hands its cells over, which spares copying them."""
@@ -170,15 +199,23 @@ class Cache:
             lease.entry.exact += evaluated
         lease.grow_to(lease.length + evaluated)
         lease.prompt_is_read |= lease.length == lease.prompt_length
-        before = lease.length
-        self.pool.advance(lease)
+        before, written = lease.length, lease.length - lease.prompt_length
+        if (
+            lease.rewinds
+            and self.pool.has_checkpoints
+            and written > 0
+            and written % REPLY_STEP == 0
+        ):
+            lease.checkpoints_due.add(lease.length)
+        with self._discarding_on_failure(lease):
+            self.pool.advance(lease)
         lease.moved_tokens += lease.length - before
 
     def share_prefix(self, lease: Lease, length: int) -> bool:
         """Stores a running request's first tokens for others. False until it has got that far."""
         if lease.length < length:
-            if self.pool.uses_snapshots and length not in lease.checkpoints_due:
-                lease.checkpoints_due.append(length)
+            if self.pool.has_checkpoints:
+                lease.checkpoints_due.add(length)
             return False
         if length > lease.published and self._fits_ram(lease.entry):
             lease.published = length
@@ -206,7 +243,7 @@ class Cache:
 
     def resume(self, lease: Lease, room: int) -> None:
         parked = replace(lease.entry)
-        lease.entry.extents = []
+        lease.entry.extents, lease.entry.window, lease.entry.checkpoints = [], [], {}
         lease.grow_to(0)
         runs = [(Run(0, 0, 0, len(parked.tokens)), parked)] if len(parked.tokens) else []
         self._load(lease, runs, room)
@@ -216,14 +253,21 @@ class Cache:
         if lease.staging is not None:
             self.pool.give_back(lease.staging)
         if keep and lease.length:
-            lease.entry.tokens = lease.entry.tokens.copy()
+            lease.entry.tokens, lease.entry.first_moved = (
+                lease.entry.tokens.copy(),
+                lease.entry.exact,
+            )
             self.store.add(lease.entry)
             self.store.trim()
         elif lease.entry.sequence is not None:
             self.pool.evict(lease.entry)
 
+    def save_all(self) -> None:
+        for entry in self.store.residents:
+            self._save(entry)
+
     def save_next_block(self) -> bool:
-        """Saves ahead of need, so that the next request does not wait for the copy."""
+        """Saves ahead of need, so that the next request does not wait. It may leave a gap."""
         block = self.pool.block_cells
         for entry in self.store.residents:
             for start, stop in entry.unsaved:
@@ -235,17 +279,29 @@ class Cache:
                     return bool(entry.extents)
         return False
 
-    @property
-    def unhealed(self) -> int:
-        """Tokens of the latest chat that are not exact, while it is in the pool."""
-        latest = self.store.entries[-1] if self.store.entries else None
-        if latest is None or latest.sequence is None:
-            return 0
-        return len(latest.tokens) - latest.exact
+    def can_heal(self, entry: Entry) -> bool:
+        """Bringing a chat into the pool must not cost another its place in memory."""
+        return entry.sequence is not None or all(map(self._fits_ram, self.store.residents))
 
-    def heal(self, count: int, interrupted: Callable[[], bool]) -> None:
-        assert isinstance(self.pool, SpanPool)
-        self.pool.heal(self.store.entries[-1], count, interrupted)
+    def prepare_healing(self, entry: Entry) -> bool:
+        """Puts what healing needs into the pool. False if the entry has had to go instead."""
+        is_ready = entry.healed_cells is not None or not self.pool.heals_by_rereading
+        if entry.sequence is not None and is_ready:
+            return True
+        if entry.sequence is not None:
+            self._save(entry)
+        length = self.pool.cells_to_heal_from(entry)
+        lease = Lease(entry.tokens, entry.owner, self.capacity)
+        lease.sources = [entry]
+        self._load(lease, [(Run(0, 0, 0, length), entry)] if length else [], self.capacity)
+        if entry.sequence is not None:
+            self.pool.evict(entry)
+        entry.sequence = lease.sequence
+        if self.pool.heals_by_rereading:
+            entry.exact = entry.healed_cells = length
+        if entry not in self.store.entries:
+            self.pool.evict(entry)
+        return entry.sequence is not None
 
     def write_next_entry(self) -> bool:
         """Writes one chat that the disk lacks."""
@@ -261,7 +317,7 @@ class Cache:
     def reset_pool(self) -> None:
         """After a failure nothing in the pool is trusted. Saved entries are still good."""
         for entry in self.store.residents:
-            entry.sequence = None
+            entry.sequence = entry.healed_cells = None
             if entry.unsaved:
                 self.store.entries.remove(entry)
         self.pool.reset()

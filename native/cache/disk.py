@@ -1,6 +1,8 @@
 """The disk tier: one folder of entries for all models, under one budget."""
 
 import logging
+import os
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -26,18 +28,18 @@ class Disk:
         self._folder, self._fingerprint, self._budget = folder, fingerprint, budget
         self._writer = ThreadPoolExecutor(1, "tapster-disk")
         self._writing: Future[None] | None = None
-        # Both run from the least recently used file.
         self._sizes: dict[Path, int] = {}
+        self._last_used: dict[Path, int] = {}
         self.entries: dict[Path, Entry] = {}
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for leftover in folder.glob(f"*{PARTIAL_SUFFIX}"):
             self.delete(leftover)
         for path in sorted(folder.glob(f"*{SUFFIX}"), key=lambda path: path.stat().st_mtime_ns):
             self._adopt(path)
-        self._make_room(0)
+        self._make_room(0, sys.maxsize)
 
     def _adopt(self, path: Path) -> None:
-        self._sizes[path] = path.stat().st_size
+        self._sizes[path], self._last_used[path] = path.stat().st_size, path.stat().st_mtime_ns
         if path.name.startswith(self._fingerprint):
             try:
                 header = disk_file.read_header(path, self._fingerprint)
@@ -56,21 +58,31 @@ class Disk:
             return
         # One write at a time, or evicted entries would pile up in RAM.
         self.finish_writing()
-        self._make_room(size)
+        if not self._make_room(size, 0 if entry.superseded else entry.last_used):
+            return
         path = new_path(self._folder, self._fingerprint, entry.owner)
-        self._writing = self._writer.submit(_write_or_warn, path, header, blocks)
-        self._sizes[path] = size
+        self._writing = self._writer.submit(_write_or_warn, path, header, blocks, entry.last_used)
+        self._sizes[path], self._last_used[path] = size, entry.last_used
         self.entries[path] = disk_file.entry_in(path, header, self._writing)
         self.entries[path].superseded = entry.superseded
 
-    def _make_room(self, size: int) -> None:
-        superseded = [path for path, entry in self.entries.items() if entry.superseded]
+    def _make_room(self, size: int, last_used: int) -> bool:
+        """Only old versions, and files last used before this, are deleted for it."""
+        by_age = sorted(self._sizes, key=self._last_used.__getitem__)
+        superseded = [p for p in by_age if p in self.entries and self.entries[p].superseded]
+        older = [p for p in by_age if p not in superseded and self._last_used[p] <= last_used]
         for path in superseded[:-SUPERSEDED_KEPT]:
             self.delete(path)
-        for path in sorted(self._sizes, key=lambda path: path not in superseded):
-            if sum(self._sizes.values()) + size <= self._budget and len(self._sizes) < _MOST_FILES:
-                break
-            self.delete(path)
+
+        def has_room() -> bool:
+            return (
+                sum(self._sizes.values()) + size <= self._budget and len(self._sizes) < _MOST_FILES
+            )
+
+        for path in (*superseded, *older):
+            if not has_room():
+                self.delete(path)
+        return has_room()
 
     def forget(self, owner: str) -> None:
         self.finish_writing()
@@ -83,6 +95,7 @@ class Disk:
 
     def delete(self, path: Path) -> None:
         self._sizes.pop(path, None)
+        self._last_used.pop(path, None)
         self.entries.pop(path, None)
         # A file that cannot be deleted is no reason to fail a request.
         with suppress(OSError):
@@ -96,9 +109,11 @@ class Disk:
         self._writer.shutdown()
 
 
-def _write_or_warn(path: Path, header: Header, blocks: list[Block]) -> None:
+def _write_or_warn(path: Path, header: Header, blocks: list[Block], last_used: int) -> None:
     try:
         disk_file.write_file(path, header, blocks)
+        # The latest chat is written first, and must still count as the latest after a restart.
+        os.utime(path, ns=(last_used, last_used))
     except OSError as error:
         log.warning(
             "A chat's cache was not written to %s: %s. Free some space, or set --cache-disk 0.",

@@ -33,6 +33,7 @@ class Header(BaseModel):
     block_sizes: list[int]
     # start, stop, origin and block number
     extents: list[tuple[int, int, int, int]]
+    window: list[tuple[int, int, int, int]]
     checkpoints: dict[int, int]
 
 
@@ -58,6 +59,7 @@ def describe(entry: Entry, fingerprint: str) -> tuple[Header, list[Block]]:
         exact=entry.exact,
         block_sizes=[block.size for block in numbers],
         extents=[(e.start, e.stop, e.origin, numbers[e.block]) for e in entry.extents],
+        window=[(e.start, e.stop, e.origin, numbers[e.block]) for e in entry.window],
         checkpoints={at: numbers[block] for at, block in entry.checkpoints.items()},
     )
     return header, list(numbers)
@@ -72,6 +74,7 @@ def entry_in(path: Path, header: Header, writing: Future[None] | None = None) ->
         extents=[
             Extent(start, stop, origin, blocks[n]) for start, stop, origin, n in header.extents
         ],
+        window=[Extent(start, stop, origin, blocks[n]) for start, stop, origin, n in header.window],
         checkpoints={at: blocks[number] for at, number in header.checkpoints.items()},
     )
 

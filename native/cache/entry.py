@@ -1,9 +1,11 @@
 """One version of one chat, and where its cells are."""
 
+import time
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from tapster.native.arrays import Tokens
+from tapster.native.cache.audit import SplicedReply
 from tapster.native.cache.blocks import Block, Extent, gaps
 from tapster.native.cache.matching import Hashes, anchors_of
 
@@ -19,10 +21,21 @@ class Entry:
     extents: list[Extent] = field(default_factory=list)
     # State that cannot be cut back, by the length at which it was taken.
     checkpoints: dict[int, Block] = field(default_factory=dict)
+    # The cells of a sliding window, where they are kept apart from the others.
+    window: list[Extent] = field(default_factory=list)
+    # Where this chat has changed before, and so is likely to change again.
+    edges: set[int] = field(default_factory=set)
+    # Set while it heals in a pool that then holds only this many of its cells.
+    healed_cells: int | None = None
+    # What `exact` was before any healing.
+    first_moved: int = 0
+    spliced_reply: SplicedReply | None = None
     # A newer entry holds most of this one, so it is the first to go.
     superseded: bool = False
     written_to_disk: bool = False
     is_warmup: bool = False
+    # In nanoseconds since the epoch.
+    last_used: int = field(default_factory=time.time_ns)
 
     @cached_property
     def anchors(self) -> Hashes:
@@ -31,7 +44,10 @@ class Entry:
 
     @property
     def blocks(self) -> set[Block]:
-        return {*(extent.block for extent in self.extents), *self.checkpoints.values()}
+        return {
+            *(extent.block for extent in (*self.extents, *self.window)),
+            *self.checkpoints.values(),
+        }
 
     @property
     def unsaved(self) -> list[tuple[int, int]]:

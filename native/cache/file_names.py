@@ -6,6 +6,7 @@ from pathlib import Path
 
 SUFFIX = ".kv"
 PARTIAL_SUFFIX = ".partial"
+AUDIT_SUFFIX = ".audit"
 
 
 def _tag(owner: str) -> str:
@@ -24,7 +25,9 @@ def delete_owned(folder: Path, owner: str) -> None:
 
 def clear_folder(folder: Path) -> int:
     """Deletes the cache's files, and no others. Returns the bytes freed."""
-    files = [*folder.glob(f"*{SUFFIX}"), *folder.glob(f"*{PARTIAL_SUFFIX}")]
+    files = [
+        file for end in (SUFFIX, PARTIAL_SUFFIX, AUDIT_SUFFIX) for file in folder.glob(f"*{end}")
+    ]
     size = sum(file.stat().st_size for file in files)
     for file in files:
         file.unlink()

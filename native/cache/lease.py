@@ -1,12 +1,12 @@
 """A running request's hold on the pool: the tokens it must reach, and how far it is."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tapster.native.arrays import Tokens
-from tapster.native.cache.blocks import Extent
+from tapster.native.cache.blocks import Block, Extent
 from tapster.native.cache.entry import Entry
 from tapster.native.libllama.context import Slice
 
@@ -18,6 +18,10 @@ class StagedRun:
     start: int
     stop: int
     extents: list[Extent]
+    # These mean what they do in `Entry`.
+    window: list[Extent] = field(default_factory=list)
+    checkpoints: dict[int, Block] = field(default_factory=dict)
+    edges: set[int] = field(default_factory=set)
 
 
 class Lease:
@@ -27,9 +31,13 @@ class Lease:
         self.goal_length = self.prompt_length = len(prompt)
         self.entry = Entry(owner, self._goal[:0])
         self.prompt_is_read = False
+        # Whether the reply may take tokens back.
+        self.rewinds = False
         self.staging: int | None = None
         self.staged: deque[StagedRun] = deque()
-        self.checkpoints_due: list[int] = []
+        self.checkpoints_due: set[int] = set()
+        # The entries that its staged runs come from.
+        self.sources: list[Entry] = []
         self.exact_tokens = self.moved_tokens = self.evaluated_tokens = 0
         self.moved_spans: tuple[tuple[int, int], ...] = ()
         self.no_splice_reason: str | None = None

@@ -1,10 +1,21 @@
 """What the planner reads and what it decides. Plain data, with no model behind it."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tapster.native.arrays import Tokens
 from tapster.native.cache.matching import Hashes
+
+# A splice must save this many tokens to be worth any loss of fidelity.
+LEAST_SAVING = 128
+WIDE_SEAM = 256
+# In rising order.
+Ends = Sequence[int] | NDArray[np.intp]
 
 
 class Tier(IntEnum):
@@ -20,8 +31,26 @@ class Source:
     # This many leading tokens hold what a cold evaluation would give.
     exact: int
     tier: Tier
-    # The only lengths that it can be cut back to; None if any will do.
-    checkpoints: tuple[int, ...] | None = None
+    # The only lengths at which a run of it can end; None if any will do.
+    ends: Ends | None = None
+
+
+def last_end(ends: Ends | None, most: int) -> int:
+    """The greatest that is no more than `most`, or 0."""
+    if ends is None:
+        return most
+    count = bisect_right(ends, most)
+    return int(ends[count - 1]) if count else 0
+
+
+@dataclass(frozen=True)
+class SpliceRules:
+    # The reason, if any, why only exact cells may be used.
+    ban: str | None = None
+    least_saving: int = LEAST_SAVING
+    # Evaluating this many tokens is no wait to a person, so seams may grow to use them up.
+    unnoticed_tokens: int = 0
+    least_seam: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +74,8 @@ class Plan:
     runs: tuple[Run, ...] = ()
     exact: int = 0
     no_splice_reason: str | None = None
+    # Where the prompt stops agreeing with a source.
+    edges: tuple[int, ...] = ()
 
     @property
     def reused(self) -> int:

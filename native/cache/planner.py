@@ -7,7 +7,16 @@ from typing import NamedTuple
 from tapster.native.arrays import Tokens, shared_prefix_length
 from tapster.native.cache.echoes import Span, echoes, without
 from tapster.native.cache.matching import Match, WindowIndex
-from tapster.native.cache.plan import Plan, Run, Source, Tier
+from tapster.native.cache.plan import (
+    LEAST_SAVING,
+    WIDE_SEAM,
+    Plan,
+    Run,
+    Source,
+    SpliceRules,
+    Tier,
+    last_end,
+)
 
 SHORTEST_RUN = 32
 # A moved run's first tokens and the prompt's last ones lean most on what comes before them.
@@ -16,14 +25,15 @@ TAIL = 32
 # The model attends most to the last few messages, so a change among them gets a wider seam.
 LATE = 640
 LATE_SEAM = 64
-# A splice must save this many tokens to be worth any loss of fidelity.
-LEAST_SAVING = 128
+_LEAST_OPENING = 16
+_SAME_CHAT_SHARE = 0.75
+_MOST_FOR_ECHOES = 256
 # Handicaps in tokens: for the time a copy takes, and for cells that were already moved once.
 _TIER_HANDICAP = {Tier.POOL: 0, Tier.RAM: 32, Tier.DISK: 128}
 _INEXACT_HANDICAP = 64
 _LEAST_DISK_PREFIX = 32
 
-SMALL_SAVING = f"it would save under {LEAST_SAVING} tokens"
+NO_END = "no long run of the shared text ends where the model can go on from"
 OTHER_CHAT = "the shared text is too small a part of any one stored chat"
 
 
@@ -35,31 +45,38 @@ class _Candidate(NamedTuple):
     match: Match
 
 
-def plan_reuse(prompt: Tokens, sources: Sequence[Source], splice_ban: str | None) -> Plan:
-    """`splice_ban` is the reason, if any, why only exact cells may be used."""
+def plan_reuse(prompt: Tokens, sources: Sequence[Source], rules: SpliceRules) -> Plan:
     # The cache holds no logits, so the last token always runs again.
     shared = [shared_prefix_length(source.tokens, prompt[:-1]) for source in sources]
     exact = _exact_plan(sources, shared)
     if exact.reused == len(prompt) - 1:
         return exact
-    prefix = _extend_prefix(exact.runs, sources, shared)
+    usable = [last_end(source.ends, length) for source, length in zip(sources, shared, strict=True)]
+    prefix = _extend_prefix(exact.runs, sources, usable)
     start = prefix[-1].end if prefix else 0
     is_swipe = start == len(prompt) - 1
-    moved, reason = ([], None) if is_swipe else _moved_runs(prompt, sources, shared, start)
-    spliced = Plan((*prefix, *moved), exact.exact)
+    candidates, reason = ([], None) if is_swipe else _candidates(prompt, sources, shared, start)
+    moved = _moved_runs(prompt, sources, candidates, start)
+    evaluated = len(prompt) - start - sum(run.length for run in moved)
+    moved = _with_wider_seams(moved, rules, spare=rules.unnoticed_tokens - evaluated)
+    edges = (*sorted(shared)[-1:], *_edges(sources, candidates))
+    exact, spliced = replace(exact, edges=edges), Plan((*prefix, *moved), exact.exact, edges=edges)
     saving = spliced.reused - exact.reused
-    if saving < LEAST_SAVING and not is_swipe:
-        return replace(exact, no_splice_reason=reason or (SMALL_SAVING if saving else None))
-    return replace(exact, no_splice_reason=splice_ban) if splice_ban else spliced
+    if saving < rules.least_saving and not is_swipe:
+        too_small = f"it would save under {rules.least_saving} tokens" if saving else None
+        is_stuck = any(sources[candidate.source].ends is not None for candidate in candidates)
+        return replace(
+            exact, no_splice_reason=reason or too_small or (NO_END if is_stuck else None)
+        )
+    return replace(exact, no_splice_reason=rules.ban) if rules.ban else spliced
 
 
 def _exact_plan(sources: Sequence[Source], shared: Sequence[int]) -> Plan:
-    lengths = [min(length, source.exact) for source, length in zip(sources, shared, strict=True)]
-    for index, source in enumerate(sources):
-        if source.checkpoints is not None:
-            usable = (at for at in source.checkpoints if at <= lengths[index])
-            lengths[index] = max(usable, default=0)
-    if any(source.checkpoints is not None for source in sources):
+    lengths = [
+        last_end(source.ends, min(length, source.exact))
+        for source, length in zip(sources, shared, strict=True)
+    ]
+    if any(source.ends is not None for source in sources):
         runs = _extend_prefix((), sources, lengths)
     else:
         # Cells that are in the pool already need no copy, even if another source goes further.
@@ -88,9 +105,10 @@ def _extend_prefix(
     return (*runs, Run(best, start, start, lengths[best] - start))
 
 
-def _moved_runs(
+def _candidates(
     prompt: Tokens, sources: Sequence[Source], shared: Sequence[int], start: int
-) -> tuple[list[Run], str | None]:
+) -> tuple[list[_Candidate], str | None]:
+    """The best first. If shared text is refused, also the reason."""
     index = WindowIndex(prompt)
     remainder = len(prompt) - start
     candidates: list[_Candidate] = []
@@ -101,12 +119,44 @@ def _moved_runs(
         most_matched = max(most_matched, matched)
         # Cells from another chat would carry that chat's words into this one.
         if 4 * matched >= remainder:
-            candidates += _ranked(number, source, matches, shared[number], matched)
-    if 2 * most_matched < remainder:
+            candidates += _ranked(number, source, matches, shared[number], len(prompt))
+    if 2 * most_matched < remainder or not candidates:
         return [], OTHER_CHAT if most_matched >= LEAST_SAVING else None
-    runs = _claim(sorted(candidates), start, len(prompt))
+    return sorted(candidates), None
+
+
+def _moved_runs(
+    prompt: Tokens, sources: Sequence[Source], candidates: list[_Candidate], start: int
+) -> list[Run]:
+    runs = _claim(candidates, sources, start, len(prompt))
     changes = _changes([candidate.match for candidate in candidates], start)
-    return without(runs, echoes(prompt, changes, runs)), None
+    pieces = (_ended(run, sources) for run in without(runs, echoes(prompt, changes, runs)))
+    kept = [run for run in pieces if run.length > 0]
+    # Between two far checkpoints, an echo would cost all the text back to the first.
+    cost = sum(run.length for run in runs) - sum(run.length for run in kept)
+    return kept if cost <= _MOST_FOR_ECHOES else runs
+
+
+def _ended(run: Run, sources: Sequence[Source]) -> Run:
+    return replace(
+        run, length=last_end(sources[run.source].ends, run.origin + run.length) - run.origin
+    )
+
+
+def _with_wider_seams(runs: list[Run], rules: SpliceRules, spare: int) -> list[Run]:
+    extra = min(WIDE_SEAM - SEAM, max(rules.least_seam - SEAM, spare // max(1, len(runs)), 0))
+    wider = (Run(r.source, r.origin + extra, r.target + extra, r.length - extra) for r in runs)
+    return [run for run in wider if run.length > 0]
+
+
+def _edges(sources: Sequence[Source], candidates: list[_Candidate]) -> list[int]:
+    """Where the best source's matches stop, although it goes on."""
+    return [
+        match.target + match.length
+        for _, number, match in candidates
+        if number == candidates[0].source
+        and match.origin + match.length < len(sources[number].tokens)
+    ]
 
 
 def _changes(matches: list[Match], start: int) -> list[Span]:
@@ -120,23 +170,27 @@ def _changes(matches: list[Match], start: int) -> list[Span]:
 
 
 def _ranked(
-    number: int, source: Source, matches: list[Match], shared: int, matched: int
+    number: int, source: Source, matches: list[Match], shared: int, prompt_length: int
 ) -> list[_Candidate]:
     """Ranks each match by how many tokens before it differ between the source and the prompt."""
     candidates = []
-    alike = shared
+    alike, common = shared, shared + sum(match.length for match in matches)
+    # A short chat may lose more lore than it has text. An excerpt of a chat opens differently.
+    is_same_chat = shared >= _LEAST_OPENING and common >= _SAME_CHAT_SHARE * prompt_length
     for match in matches:
         foreign, missing = max(0, match.origin - alike), max(0, match.target - alike)
         handicap = _TIER_HANDICAP[source.tier]
         if match.origin + match.length > source.exact:
             handicap += _INEXACT_HANDICAP
-        if foreign <= shared + matched:
+        if foreign <= common or is_same_chat:
             candidates.append(_Candidate(foreign + missing + handicap, number, match))
         alike += match.length
     return candidates
 
 
-def _claim(candidates: list[_Candidate], start: int, prompt_length: int) -> list[Run]:
+def _claim(
+    candidates: list[_Candidate], sources: Sequence[Source], start: int, prompt_length: int
+) -> list[Run]:
     """Each candidate, best first, takes the parts of the prompt that no better one took."""
     runs = []
     gaps = [(start, prompt_length - TAIL)]
@@ -144,6 +198,7 @@ def _claim(candidates: list[_Candidate], start: int, prompt_length: int) -> list
         left = []
         for gap_start, gap_stop in gaps:
             low, high = max(gap_start, target), min(gap_stop, target + length)
+            high = last_end(sources[number].ends, origin + high - target) + target - origin
             if high - low < SHORTEST_RUN:
                 left.append((gap_start, gap_stop))
                 continue

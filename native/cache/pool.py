@@ -1,14 +1,17 @@
 """The KV pool: hands out sequences and copies their cells out and back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from tapster.native.arrays import Tokens
+from tapster.native.arrays import Logits, Tokens
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
-from tapster.native.cache.plan import Run
+from tapster.native.cache.plan import Ends, Run
 from tapster.native.libllama.context import Context
+
+# A block may be restored whole and then trimmed, so the pool has this many cells to spare.
+BLOCK_CELLS = 256
 
 
 class Pool(ABC):
@@ -17,6 +20,9 @@ class Pool(ABC):
     sequences_per_lease: ClassVar[int]
     # The most cells that are saved at once.
     block_cells: int
+    has_checkpoints = False
+    # Whether a chat goes back to its exact part to heal, and the rest waits in RAM.
+    heals_by_rereading: ClassVar[bool] = False
 
     def __init__(self, context: Context, sequences: int) -> None:
         self.context = context
@@ -36,15 +42,19 @@ class Pool(ABC):
     def evict(self, entry: Entry) -> None:
         assert entry.sequence is not None
         self.give_back(entry.sequence)
-        entry.sequence = None
+        entry.sequence = entry.healed_cells = None
 
     def reset(self) -> None:
         self.context.clear()
         self.free_sequences = list(range(self._sequences))
 
     @abstractmethod
-    def checkpoints_due(self, prompt: Tokens) -> list[int]:
+    def checkpoints_due(self, prompt: Tokens) -> set[int]:
         """The lengths at which to keep the state while this prompt is read."""
+
+    @abstractmethod
+    def ends(self, entry: Entry) -> Ends | None:
+        """The lengths at which a run of the entry can end; None if any will do."""
 
     @abstractmethod
     def save(self, entry: Entry, start: int, stop: int) -> None:
@@ -69,3 +79,13 @@ class Pool(ABC):
     @abstractmethod
     def advance(self, lease: Lease) -> None:
         """Do what is due now that the lease has grown."""
+
+    def cells_to_heal_from(self, entry: Entry) -> int:
+        """How many of a saved entry's cells the pool must hold while it heals."""
+        return len(entry.tokens)
+
+    def heal(
+        self, entry: Entry, stop: int, interrupted: Callable[[], bool], *, wants_logits: bool
+    ) -> Logits | None:
+        """Evaluate the first tokens that are not exact again, up to `stop` at most."""
+        raise NotImplementedError("A pool that never splices has nothing to heal.")

@@ -1,11 +1,11 @@
-"""The pool of a model with recurrent or sliding state, which goes back only to checkpoints."""
+"""The pool of a model whose saved state we cannot edit, and that goes back only to checkpoints."""
 
 import sys
 from collections.abc import Sequence
 
 from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Extent, RamBlock
-from tapster.native.cache.checkpoints import checkpoints_for, thin_out
+from tapster.native.cache.checkpoints import checkpoints_for, keep_checkpoint
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.plan import Run
@@ -18,14 +18,18 @@ class SnapshotPool(Pool):
     uses_snapshots = True
     sequences_per_lease = 1
     block_cells = sys.maxsize
+    has_checkpoints = True
 
     def __init__(self, context: Context, vocabulary: Vocabulary, checkpoint_bytes: int) -> None:
         super().__init__(context, context.sequences)
         self._vocabulary = vocabulary
         self._checkpoint_bytes = checkpoint_bytes
 
-    def checkpoints_due(self, prompt: Tokens) -> list[int]:
+    def checkpoints_due(self, prompt: Tokens) -> set[int]:
         return checkpoints_for(prompt, self._vocabulary.endings, self._vocabulary.newline)
+
+    def ends(self, entry: Entry) -> list[int]:
+        return sorted({*entry.checkpoints, len(entry.tokens)})
 
     def save(self, entry: Entry, start: int, stop: int) -> None:
         assert entry.sequence is not None
@@ -64,10 +68,6 @@ class SnapshotPool(Pool):
         return kept
 
     def advance(self, lease: Lease) -> None:
-        checkpoints = lease.entry.checkpoints
-        if lease.length not in lease.checkpoints_due or lease.length in checkpoints:
-            return
-        state = RamBlock(self.context.save(lease.sequence, partial=True))
-        checkpoints[lease.length] = state
-        kept = thin_out(sorted(checkpoints), self._checkpoint_bytes // state.size)
-        lease.entry.checkpoints = {at: checkpoints[at] for at in kept}
+        if lease.length in lease.checkpoints_due and lease.length not in lease.entry.checkpoints:
+            state = RamBlock(self.context.save(lease.sequence, partial=True))
+            keep_checkpoint(lease, state, self._checkpoint_bytes)

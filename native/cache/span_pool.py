@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from tapster.native.arrays import Tokens
-from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps
+from tapster.native.arrays import Logits, Tokens
+from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps, without
+from tapster.native.cache.editing import StateEditor
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease, StagedRun
 from tapster.native.cache.plan import Run
-from tapster.native.cache.pool import Pool
+from tapster.native.cache.pool import BLOCK_CELLS, Pool
 from tapster.native.libllama.context import Context, Slice
-
-# A block is restored whole and then trimmed, so the pool has this many cells to spare.
-BLOCK_CELLS = 256
 
 
 def sequences_needed(parallel: int) -> int:
@@ -24,13 +22,19 @@ class SpanPool(Pool):
     # The request's own, and one for its staged runs.
     sequences_per_lease = 2
 
-    def __init__(self, context: Context, block_cells: int) -> None:
+    def __init__(
+        self, context: Context, block_cells: int, editor: StateEditor | None = None
+    ) -> None:
+        """With an `editor`, cells move by way of their saved state, and never in the pool."""
         super().__init__(context, context.sequences - 1)
         self._scratch = context.sequences - 1
-        self.block_cells = block_cells
+        self.block_cells, self._editor = block_cells, editor
 
-    def checkpoints_due(self, prompt: Tokens) -> list[int]:
-        return []
+    def checkpoints_due(self, prompt: Tokens) -> set[int]:
+        return set()
+
+    def ends(self, entry: Entry) -> None:
+        return None
 
     def save(self, entry: Entry, start: int, stop: int) -> None:
         assert entry.sequence is not None
@@ -74,7 +78,8 @@ class SpanPool(Pool):
                 continue
             start, stop = run.origin, run.origin + run.length
             # A cell has one position, so text that the prompt repeats needs a copy.
-            if any(other.origin < stop and start < other.origin + other.length for other in picked):
+            is_repeated = any(o.origin < stop and start < o.origin + o.length for o in picked)
+            if is_repeated or (self._editor and run.origin != run.target):
                 self.save(source, start, stop)
             else:
                 picked.append(run)
@@ -94,10 +99,13 @@ class SpanPool(Pool):
         return kept
 
     def _restore(self, extent: Extent, staging: int) -> None:
-        self.context.restore(self._scratch, extent.block.load().data)
-        self.context.remove(self._scratch, 0, extent.origin)
-        self.context.remove(self._scratch, extent.origin + extent.stop - extent.start)
-        self.context.shift(self._scratch, extent.start - extent.origin)
+        if self._editor:
+            self.context.restore(self._scratch, self._editor.moved(extent))
+        else:
+            self.context.restore(self._scratch, extent.block.load().data)
+            self.context.remove(self._scratch, 0, extent.origin)
+            self.context.remove(self._scratch, extent.origin + extent.stop - extent.start)
+            self.context.shift(self._scratch, extent.start - extent.origin)
         self.context.hand_over(self._scratch, staging)
 
     def cut(self, lease: Lease, length: int) -> int:
@@ -118,17 +126,20 @@ class SpanPool(Pool):
             self.give_back(lease.staging)
             lease.staging = None
 
-    def heal(self, entry: Entry, count: int, interrupted: Callable[[], bool]) -> None:
-        """Evaluate the first tokens that are not exact again, in place."""
+    def heal(
+        self, entry: Entry, stop: int, interrupted: Callable[[], bool], *, wants_logits: bool
+    ) -> Logits | None:
         assert entry.sequence is not None
-        start, length = entry.exact, len(entry.tokens)
-        stop = min(start + count, start + BLOCK_CELLS, length)
+        start = entry.exact
+        end = min(stop, start + BLOCK_CELLS)
         # The slice's old cells wait with the rest, in the spare room, until the new ones exist.
         self.context.hand_over(entry.sequence, self._scratch, start)
-        part = Slice(entry.sequence, start, entry.tokens[start:stop])
-        if self.context.decode_unless(part, interrupted):
-            self.context.remove(self._scratch, start, stop)
-            entry.extents = clip(entry.extents, 0, start) + clip(entry.extents, stop, length)
-            entry.exact = stop
-            entry.written_to_disk = False
+        part = Slice(entry.sequence, start, entry.tokens[start:end], wants_logits and end == stop)
+        is_done, logits = self.context.decode_unless(part, interrupted)
+        if is_done:
+            self.context.remove(self._scratch, start, end)
+            entry.extents, entry.exact = without(entry.extents, start, end), end
+        else:
+            self.context.remove(entry.sequence, start)
         self.context.hand_over(self._scratch, entry.sequence)
+        return logits

@@ -1,5 +1,7 @@
 """The idle entries, and which of them the RAM budget has room for."""
 
+import time
+
 from tapster.native.arrays import shared_prefix_length
 from tapster.native.cache.disk import SUPERSEDED_KEPT, Disk
 from tapster.native.cache.entry import Entry
@@ -41,7 +43,7 @@ class Store:
         return [(entry, tier) for entry, tier in self.placed() if entry.owner == owner]
 
     def add(self, entry: Entry) -> None:
-        index = WindowIndex(entry.tokens)
+        index, entry.last_used = WindowIndex(entry.tokens), time.time_ns()
         for older, tier in self.owned_by(entry.owner):
             older.superseded |= index.share_found(older.anchors) >= SUPERSEDING_SHARE
             if tier is Tier.RAM and (_contains(entry, older) or _replaces_warmup(entry, older)):
@@ -60,16 +62,26 @@ class Store:
                 self.disk.write(entry)
             self.entries.remove(entry)
         for entry in self.residents:
-            if self._over_budget():
-                entry.extents = []
+            if self._over_budget() and entry.healed_cells is None:
+                entry.extents, entry.window = [], []
+
+    def discard(self, source: Entry) -> None:
+        """Drops every saved entry with these tokens, as what is read from disk is a copy."""
+        for entry in [e for e in self.entries if e.tokens is source.tokens and e.sequence is None]:
+            self.entries.remove(entry)
+        if self.disk:
+            for path in [p for p, e in self.disk.entries.items() if e.tokens is source.tokens]:
+                self.disk.delete(path)
 
     def _over_budget(self) -> bool:
         return self.ram_used > self.ram_budget
 
     def worth_writing(self) -> list[Entry]:
+        """The latest chat first and old versions last, since an exit may be cut short."""
         superseded = [entry for entry in self.entries if entry.superseded]
         too_old = superseded[:-SUPERSEDED_KEPT]
-        return [e for e in self.entries if not e.written_to_disk and e not in too_old]
+        waiting = [e for e in self.entries[::-1] if not e.written_to_disk and e not in too_old]
+        return sorted(waiting, key=lambda entry: entry.superseded)
 
 
 def _contains(entry: Entry, older: Entry) -> bool:

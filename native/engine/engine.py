@@ -4,16 +4,19 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from tapster.native.backend import CachedChat, ModelInfo, ReportProgress
+from tapster.native.cache.healing import Healer
 from tapster.native.engine.idle_work import IdleWork
 from tapster.native.engine.job import Job
 from tapster.native.engine.prompt import encode, forget_texts
 from tapster.native.engine.scheduler import Scheduler
+from tapster.native.engine.self_check import LEAST_CONTEXT, SelfCheck
+from tapster.native.engine.splice_policy import SplicePolicy
 from tapster.native.errors import SHUTTING_DOWN, EngineError, Unavailable
 from tapster.native.events import EventSink
 from tapster.native.loading.loader import Loaded, load
@@ -29,6 +32,21 @@ class _Forget:
     done: threading.Event = field(default_factory=threading.Event)
 
 
+def assemble(
+    loaded: Loaded, spec: EngineSpec, interrupted: Callable[[], bool]
+) -> tuple[Scheduler, IdleWork, SplicePolicy]:
+    cache, audit, settings = loaded.cache, loaded.audit, spec.cache
+    policy = SplicePolicy(settings.mode, loaded.splice_ban, audit, settings.noticed_seconds)
+    checks = audit.awaits_check and settings.mode == "auto" and cache.capacity >= LEAST_CONTEXT
+    idle_work = IdleWork(
+        cache,
+        interrupted,
+        Healer(cache, audit) if settings.heal else None,
+        SelfCheck(cache, loaded.vocabulary, audit) if checks else None,
+    )
+    return Scheduler(cache, spec.settings.parallel, policy), idle_work, policy
+
+
 class Engine:
     def __init__(self, spec: EngineSpec, report: ReportProgress) -> None:
         """Returns once the model is loaded, or raises `StartupError`."""
@@ -41,7 +59,7 @@ class Engine:
         )
         self._thread.start()
         loaded = loading.result()
-        self._cache = loaded.cache
+        self._cache, self.audit = loaded.cache, loaded.audit
         placement = loaded.fit.placement
         self.facts = (
             ("Layers on the GPU", f"{sum(placement.layers)} of {loaded.fit.total_layers}"),
@@ -56,20 +74,20 @@ class Engine:
             eos=vocabulary.spelling(vocabulary.eos),
             control_spellings=tuple(map(vocabulary.spelling, sorted(vocabulary.controls))),
             sampling=loaded.sampling,
+            cache_mode=spec.cache.mode,
+            can_splice=loaded.splice_ban is None,
         )
 
     def _run(self, spec: EngineSpec, report: ReportProgress, loading: Future[Loaded]) -> None:
         with ExitStack() as cleanup:
             try:
                 loaded = load(spec, cleanup, report)
+                scheduler, idle_work, self._policy = assemble(loaded, spec, self._has_mail)
             except Exception as error:
                 loading.set_exception(error)
                 return
             loading.set_result(loaded)
-            scheduler = Scheduler(
-                loaded.cache, spec.settings.parallel, spec.cache.mode, loaded.splice_ban
-            )
-            self._serve(scheduler, IdleWork(loaded.cache, self._has_mail, heal=spec.cache.heal))
+            self._serve(scheduler, idle_work)
 
     def _has_mail(self) -> bool:
         return not self._inbox.empty()
@@ -81,9 +99,9 @@ class Engine:
         self._thread.join()
 
     def _serve(self, scheduler: Scheduler, idle_work: IdleWork) -> None:
-        pause: float | None = None
+        pause: float | None = 0
         last_busy = time.monotonic()
-        while self._receive(scheduler, pause):
+        while self._receive(scheduler, idle_work, pause):
             try:
                 if scheduler.busy:
                     scheduler.step()
@@ -99,11 +117,13 @@ class Engine:
         while scheduler.cache.write_next_entry():
             pass
 
-    def _receive(self, scheduler: Scheduler, pause: float | None) -> bool:
+    def _receive(self, scheduler: Scheduler, idle_work: IdleWork, pause: float | None) -> bool:
         """Waits up to `pause` seconds, then empties the inbox. False once the engine must end."""
         with suppress(queue.Empty):
             while True:
-                match self._inbox.get(timeout=pause):
+                mail = self._inbox.get(timeout=pause)
+                idle_work.give_way()
+                match mail:
                     case None:
                         return False
                     case Job() as job:
@@ -118,7 +138,9 @@ class Engine:
         """The events are appended on the engine's thread."""
         if self._closed:
             raise Unavailable(SHUTTING_DOWN)
-        job = Job(request, self._vocabulary, self.info.context, events)
+        # With the cache off, a rarer cut would save nothing.
+        in_steps = self._policy.mode(request) != "off" and bool(self._policy.ban(request))
+        job = Job(request, self._vocabulary, self.info.context, events, cuts_in_steps=in_steps)
         self._inbox.put(job)
         return job
 

@@ -4,6 +4,7 @@ import time
 from collections import deque
 
 from tapster.native.arrays import Logits
+from tapster.native.cache.audit import AUDITED_TOKENS, Prediction, SplicedReply
 from tapster.native.cache.lease import Lease
 from tapster.native.engine.prompt import fit_prompt
 from tapster.native.events import (
@@ -33,12 +34,18 @@ def _longest_reply(request: EngineRequest, room: int) -> int:
 
 class Job:
     def __init__(
-        self, request: EngineRequest, vocabulary: Vocabulary, context: int, events: EventSink
+        self,
+        request: EngineRequest,
+        vocabulary: Vocabulary,
+        context: int,
+        events: EventSink,
+        *,
+        cuts_in_steps: bool = False,
     ) -> None:
         """Raises `RequestError` for a request that the model cannot take."""
         self.request = request
         self.events = events
-        self.prompt = fit_prompt(request, vocabulary, context)
+        self.prompt = fit_prompt(request, vocabulary, context, in_steps=cuts_in_steps)
         thinking, self._grammar = request.thinking, None
         if request.constraint:
             # Imported late, as most servers never hold a reply to anything.
@@ -84,6 +91,11 @@ class Job:
         """`admitted` is when the job left the queue, before the cache worked on it."""
         self.lease, self._admitted = lease, admitted
         self._cache_seconds = time.perf_counter() - admitted
+        if self._guard:
+            # A model with checkpoints would otherwise go back to the prompt at every rewind.
+            lease.rewinds = True
+        elif lease.moved_spans:
+            lease.entry.spliced_reply = SplicedReply()
         self.report_progress()
 
     def report_progress(self) -> None:
@@ -108,6 +120,9 @@ class Job:
             return "eos"
         if not self.max_tokens:
             return "length"
+        audited = self.lease.entry.spliced_reply
+        if audited and self.reply_tokens < AUDITED_TOKENS:
+            audited.predictions[self.lease.length] = Prediction.of(logits)
         due = self._due_token()
         token = self._pick(logits) if due is None else self.sampler.take(due)
         self._reply.append(token)

@@ -7,9 +7,10 @@ from functools import lru_cache
 import numpy as np
 
 from tapster.native.arrays import Tokens, shared_prefix_length
+from tapster.native.cache.matching import WINDOW, window_hashes
 from tapster.native.errors import PromptTooLong, RequestError
 from tapster.native.libllama.vocabulary import Vocabulary
-from tapster.native.request import EngineRequest, Piece
+from tapster.native.request import STEP_SHARE, EngineRequest, Piece
 from tapster.native.warn_once import warn_once
 
 # For each token of context. Prose has about four.
@@ -84,7 +85,10 @@ def _overflowing_end(
     return pieces, 0
 
 
-def fit_prompt(request: EngineRequest, vocabulary: Vocabulary, context: int) -> Prompt:
+def fit_prompt(
+    request: EngineRequest, vocabulary: Vocabulary, context: int, *, in_steps: bool = False
+) -> Prompt:
+    """`in_steps` cuts more than it must, so that the next few prompts start at the same token."""
     (memory,), unread_memory = _overflowing_end([request.memory], vocabulary, context)
     if unread_memory:
         length = unread_memory + len(encode([memory], vocabulary, add_bos=False))
@@ -101,7 +105,7 @@ def fit_prompt(request: EngineRequest, vocabulary: Vocabulary, context: int) -> 
         encoded = [vocabulary.bos]
     tokens = np.array(encoded, np.int32)
     if request.cut_overflow:
-        tokens = _cut_oldest(tokens, request, vocabulary, context)
+        tokens = _cut_oldest(tokens, request, vocabulary, context, in_steps=in_steps)
     if len(tokens) >= context:
         raise PromptTooLong(len(tokens) + unread, context, is_estimate=unread > 0)
     if len(tokens) > (request.context_limit or context):
@@ -110,7 +114,7 @@ def fit_prompt(request: EngineRequest, vocabulary: Vocabulary, context: int) -> 
 
 
 def _cut_oldest(
-    tokens: Tokens, request: EngineRequest, vocabulary: Vocabulary, context: int
+    tokens: Tokens, request: EngineRequest, vocabulary: Vocabulary, context: int, *, in_steps: bool
 ) -> Tokens:
     room = request.prompt_room(context)
     if len(tokens) <= room:
@@ -123,4 +127,9 @@ def _cut_oldest(
         raise PromptTooLong(len(head), limit, "The memory alone")
     # Where the memory's last token merged with the prompt's first, the merged one is history.
     history = tokens[shared_prefix_length(head, tokens) :]
-    return np.concatenate([head, history[len(head) - room :]])
+    history = history[len(head) - room :]
+    step = int(STEP_SHARE * len(history))
+    if in_steps and step > WINDOW:
+        # Chosen by the text itself, so it holds even if the frontend drops old messages too.
+        history = history[int(window_hashes(history[: step + WINDOW]).argmin()) :]
+    return np.concatenate([head, history])

@@ -8,11 +8,11 @@ from tapster.native.cache.cache import Cache
 from tapster.native.cache.lease import Lease
 from tapster.native.engine.job import Job
 from tapster.native.engine.pace import Pace
+from tapster.native.engine.splice_policy import SplicePolicy
 from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Finish
 from tapster.native.libllama.context import Slice
 from tapster.native.libllama.padding import FAST_BATCH
-from tapster.native.request import CacheMode
 
 # Cells set aside for a reply when it starts or resumes, so that few need parking.
 _HEADROOM = 128
@@ -23,14 +23,11 @@ _SHORTEST_SHARED = 8
 
 
 class Scheduler:
-    def __init__(
-        self, cache: Cache, parallel: int, default_mode: CacheMode, splice_ban: str | None
-    ) -> None:
+    def __init__(self, cache: Cache, parallel: int, policy: SplicePolicy) -> None:
         self.cache = cache
         self._context = cache.pool.context
         self._parallel = parallel
-        self._default_mode = default_mode
-        self._model_splice_ban = splice_ban
+        self._policy = policy
         self._shared_pace = Pace(_SHARED_STEP_SECONDS, 16, self._context.batch_size)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Lease] = {}
@@ -78,7 +75,7 @@ class Scheduler:
         else:
             job.finish(outcome)
         if job.lease:
-            keep = self._mode(job) != "off" and not isinstance(outcome, EngineError)
+            keep = self._policy.mode(job.request) != "off" and not isinstance(outcome, EngineError)
             job.lease.entry.is_warmup = job.request.is_warmup
             self.cache.close(job.lease, keep=keep)
             # Whoever still holds the job must not keep blocks alive that the cache has dropped.
@@ -131,7 +128,7 @@ class Scheduler:
 
     def _reuses(self, job: Job) -> bool:
         # The cache holds no logits to score a prompt with.
-        return self._mode(job) != "off" and not job.request.score_prompt
+        return self._policy.mode(job.request) != "off" and not job.request.score_prompt
 
     def _open(self, job: Job, room: int) -> Lease:
         if job.lease:
@@ -143,27 +140,10 @@ class Scheduler:
             job.request.owner,
             room,
             reuse=self._reuses(job),
-            splice_ban=self._splice_ban(job),
+            rules=self._policy.rules(job.request),
         )
         job.begin(lease, admitted)
         return lease
-
-    def _mode(self, job: Job) -> CacheMode:
-        return job.request.cache_mode or self._default_mode
-
-    def _splice_ban(self, job: Job) -> str | None:
-        mode, sampling = self._mode(job), job.request.sampling
-        if self._model_splice_ban:
-            return self._model_splice_ban
-        if mode == "exact":
-            return "cache_mode is exact"
-        if mode == "auto" and sampling.seed is not None:
-            return "the request fixes a seed"
-        if mode == "auto" and sampling.temperature == 0:
-            return "the request has temperature 0"
-        if mode == "auto" and job.request.is_one_of_many:
-            return "the prompts of a batch are not one chat"
-        return None
 
     def _fill_batch(self) -> dict[Job, Slice]:
         batch = {
@@ -191,7 +171,9 @@ class Scheduler:
         # A token that gives logits belongs to a reply. The pace is that of reading prompts.
         replying = [part for part in batch.values() if part.wants_logits]
         if read := sum(len(part.tokens) for part in batch.values()) - len(replying):
-            self._shared_pace.record(read, time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+            self._shared_pace.record(read, seconds)
+            self._policy.record_reading(read, seconds)
         return logits
 
     def _record(self, job: Job, part: Slice, logits: Logits | None) -> None:

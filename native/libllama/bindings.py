@@ -26,6 +26,8 @@ GGML_BACKEND_DEVICE_TYPE_CPU = 0
 GGML_BACKEND_DEVICE_TYPE_GPU = 1
 GGML_BACKEND_DEVICE_TYPE_IGPU = 2
 GGML_LOG_LEVEL_ERROR = 4
+GGML_TYPE_I32 = 26
+LLAMA_ROPE_TYPE_NONE = -1
 LLAMA_ROPE_TYPE_NORM = 0
 LLAMA_ROPE_TYPE_NEOX = 2
 LLAMA_VOCAB_TYPE_BPE = 2
@@ -52,6 +54,18 @@ ggml_backend_rpc_start_server = CFUNCTYPE(None, c_char_p, c_char_p, c_size_t, c_
 
 class ggml_init_params(Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class ggml_type_traits(Structure):
+    _fields_ = (
+        ("type_name", c_char_p),
+        ("blck_size", c_int64),
+        ("blck_size_interleave", c_int64),
+        ("type_size", c_size_t),
+        ("is_quantized", c_bool),
+        ("to_float", CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+        ("from_float_ref", c_void_p),
+    )
 
 
 class llama_token_data(Structure):
@@ -189,6 +203,16 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ggml_backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
     "ggml_backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
     "ggml_backend_graph_compute": (c_int, c_void_p, c_void_p),
+    # For turning saved keys
+    "ggml_free": (None, c_void_p),
+    "ggml_backend_free": (None, c_void_p),
+    "ggml_backend_buffer_free": (None, c_void_p),
+    "ggml_backend_cpu_buffer_from_ptr": (c_void_p, c_void_p, c_size_t),
+    "ggml_backend_tensor_alloc": (c_int, c_void_p, c_void_p, c_void_p),
+    "ggml_view_2d": (c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_size_t, c_size_t),
+    "ggml_rope_ext_inplace": (c_void_p, *[c_void_p] * 4, *[c_int] * 3, *[c_float] * 6),
+    "ggml_get_type_traits": (POINTER(ggml_type_traits), c_int),
+    "ggml_quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p),
     # Models
     "llama_model_default_params": (llama_model_params,),
     "llama_model_load_from_file": (c_void_p, c_char_p, llama_model_params),
@@ -229,6 +253,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_memory_seq_add": (None, c_void_p, c_int32, c_int32, c_int32, c_int32),
     "llama_memory_seq_cp": (None, c_void_p, c_int32, c_int32, c_int32, c_int32),
     "llama_memory_seq_rm": (c_bool, c_void_p, c_int32, c_int32, c_int32),
+    "llama_memory_seq_pos_min": (c_int32, c_void_p, c_int32),
     "llama_memory_seq_pos_max": (c_int32, c_void_p, c_int32),
     "llama_state_seq_get_size_ext": (c_size_t, c_void_p, c_int32, c_uint32),
     "llama_state_seq_get_data_ext": (c_size_t, c_void_p, c_void_p, c_size_t, c_int32, c_uint32),

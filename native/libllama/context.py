@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapster.native.arrays import Bytes, Logits, Tokens
-from tapster.native.errors import EngineError, StartupError
+from tapster.native.errors import EngineError, RestoreFailed, StartupError
 from tapster.native.libllama import bindings, breakdown
 from tapster.native.libllama.devices import Gpu
 from tapster.native.libllama.library import api, take_errors
@@ -77,7 +77,8 @@ class Context:
         # hold it, even with swa_full. So then every sequence has a twin that holds it too.
         self._twins = (0, sequences) if settings.swa_full else (0,)
         params = _parameters(settings, cells, sequences * len(self._twins))
-        if settings.swa_full:
+        # Within one step, a later part could overwrite cells that are yet to be kept.
+        if model.sliding_window:
             params.n_batch = min(params.n_batch, params.n_ubatch)
         self._handle = api.llama_init_from_model(model.handle, params)
         if not self._handle:
@@ -126,19 +127,20 @@ class Context:
         _check(code)
         return [None if row is None else self._logits(row) for row in rows]
 
-    def decode_unless(self, part: Slice, interrupted: Callable[[], bool]) -> bool:
-        """Gives up at once when interrupted, on a CPU, and then leaves no cell of the slice."""
+    def decode_unless(
+        self, part: Slice, interrupted: Callable[[], bool]
+    ) -> tuple[bool, Logits | None]:
+        """Whether it finished, and any logits. On a CPU it gives up at once when interrupted."""
         callback = bindings.ggml_abort_callback(lambda _: interrupted())
         api.llama_set_abort_callback(self._handle, callback, None)
         try:
-            code, _ = self._run([part])
+            code, (row,) = self._run([part])
         finally:
             api.llama_set_abort_callback(self._handle, bindings.ggml_abort_callback(), None)
         if code == _ABORTED:
-            self.remove(part.sequence, part.position)
-            return False
+            return False, None
         _check(code)
-        return True
+        return True, None if row is None else self._logits(row)
 
     def _run(self, slices: Sequence[Slice]) -> tuple[int, list[int | None]]:
         last, filler = slices[-1], 0
@@ -202,6 +204,10 @@ class Context:
         if distance:
             api.llama_memory_seq_add(self._memory, sequence, 0, _END, distance)
 
+    def first_position(self, sequence: int) -> int:
+        """Of the window's cells, if the model has one. It is -1 if there are none."""
+        return int(api.llama_memory_seq_pos_min(self._memory, sequence))
+
     def length(self, sequence: int) -> int:
         return int(api.llama_memory_seq_pos_max(self._memory, sequence)) + 1
 
@@ -215,7 +221,10 @@ class Context:
         return data
 
     def restore(self, sequence: int, data: Bytes, *, partial: bool = False) -> None:
-        self._transfer(api.llama_state_seq_set_data_ext, sequence, data, partial)
+        try:
+            self._transfer(api.llama_state_seq_set_data_ext, sequence, data, partial)
+        except EngineError as error:
+            raise RestoreFailed(str(error)) from error
         self._pin(sequence, 0)
 
     def _transfer(self, function: Any, sequence: int, data: Bytes, partial: bool) -> None:

@@ -150,6 +150,10 @@ class Model:
         )
 
     @property
+    def has_rope(self) -> bool:
+        return bool(api.llama_model_rope_type(self.handle) != bindings.LLAMA_ROPE_TYPE_NONE)
+
+    @property
     def has_plain_rope(self) -> bool:
         plain = (bindings.LLAMA_ROPE_TYPE_NORM, bindings.LLAMA_ROPE_TYPE_NEOX)
         return api.llama_model_rope_type(self.handle) in plain

@@ -4,7 +4,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tapster.native.backend import ReportProgress
-from tapster.native.cache.span_pool import BLOCK_CELLS, sequences_needed
+from tapster.native.cache.pool import BLOCK_CELLS
+from tapster.native.cache.span_pool import sequences_needed
 from tapster.native.errors import StartupError
 from tapster.native.libllama.context import Context
 from tapster.native.libllama.model import Model, Weights
@@ -24,8 +25,9 @@ def allocate(
         raise StartupError(
             f"This model has no position past {_longest_position(model)}. Lower --ctx-size."
         )
-    if reuse.checkpoint_reason(model, settings):
-        cells, sequences, swa_full = size, settings.parallel, False
+    if not reuse.can_cut_anywhere(model, settings):
+        # The last sequence is for saving and restoring.
+        cells, sequences, swa_full = size, settings.parallel + 1, False
     else:
         cells, sequences = size + BLOCK_CELLS, sequences_needed(settings.parallel)
         swa_full = model.sliding_window > 0

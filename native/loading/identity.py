@@ -9,7 +9,7 @@ from tapster.native.loading.split_files import parts_of
 from tapster.native.settings import EngineSpec, ModelSettings
 
 # Raise it when what a cache file means changes.
-_DISK_FORMAT = 1
+_DISK_FORMAT = 2
 # These change the speed or the place of the work, but not its result beyond rounding.
 _NOT_IN_FINGERPRINT = {
     *("threads", "threads_batch", "batch_size", "ubatch_size", "parallel", "ctx_size", "mmap"),
@@ -35,11 +35,11 @@ def file_identity(path: Path) -> tuple[object, ...]:
     return tuple((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items())
 
 
-def fingerprint(spec: EngineSpec, files: tuple[object, ...], is_stretched: bool) -> str:
+def fingerprint(spec: EngineSpec, files: tuple[object, ...], is_stretched: bool, pool: str) -> str:
     """`files` must have been read before the weights were."""
     settings = spec.settings.model_dump(
         include=ModelSettings.model_fields.keys() - _NOT_IN_FINGERPRINT
     )
     build = (pinned.COMMIT, str(spec.library.resolve()))
-    identity = (_DISK_FORMAT, build, files, settings, is_stretched)
+    identity = (_DISK_FORMAT, build, files, settings, is_stretched, pool)
     return hashlib.sha256(repr(identity).encode()).hexdigest()[:24]

@@ -8,23 +8,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tapster.native.backend import ReportProgress
+from tapster.native.cache.audit import STOPPED, Audit
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.disk import Disk
-from tapster.native.cache.pool import Pool
-from tapster.native.cache.snapshot_pool import SnapshotPool
-from tapster.native.cache.span_pool import BLOCK_CELLS, SpanPool
+from tapster.native.cache.file_names import AUDIT_SUFFIX
 from tapster.native.cache.store import Store
 from tapster.native.errors import StartupError
 from tapster.native.libllama.breakdown import Unmeasurable
 from tapster.native.libllama.context import Context, Slice
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.vocabulary import Vocabulary
-from tapster.native.loading import hardware, reuse
+from tapster.native.loading import hardware
 from tapster.native.loading.allocation import allocate
 from tapster.native.loading.fitting import Fitter, cache_ram_budget, choose_gpus, open_outline
 from tapster.native.loading.hf_vocabulary import HfVocabulary
 from tapster.native.loading.identity import file_identity, fingerprint
 from tapster.native.loading.placement import USUAL_CONTEXT
+from tapster.native.loading.reuse import choose_reuse
 from tapster.native.memory import MIB, Fit, Placement
 from tapster.native.settings import EngineSpec, ModelSettings
 
@@ -43,6 +43,7 @@ class Loaded:
     chat_template: str | None
     # Why the model's cells cannot be moved, if so.
     splice_ban: str | None
+    audit: Audit
     fit: Fit
     sampling: tuple[tuple[str, str], ...]
 
@@ -64,21 +65,19 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     _announce(fit, fitter)
 
     ram = cache_ram_budget(spec.cache)
-    disk = _open_disk(spec, fingerprint(spec, identity, _is_stretched(model, context)), cleanup)
-    ban = reuse.splice_ban(model, context, spec.settings)
-    pool: Pool
-    if reuse.checkpoint_reason(model, spec.settings):
-        pool = SnapshotPool(context, vocabulary, checkpoint_bytes=ram // 2)
-        log.info("Cache: exact reuse from checkpoints, as %s.", ban)
-    else:
-        # Saving a sequence leaves out the cells behind its window.
-        pool = SpanPool(context, min(BLOCK_CELLS, model.sliding_window or BLOCK_CELLS))
-        log.info("Cache: %s.", f"exact reuse of prefixes, as {ban}" if ban else "splices")
+    reuse = choose_reuse(model, context, vocabulary, fitter.settings, ram, cleanup)
+    log.info("Cache: %s.", reuse.description)
+    name = fingerprint(spec, identity, _is_stretched(model, context), type(reuse.pool).__name__)
+    disk = _open_disk(spec, name, cleanup)
     disk_mib = spec.cache.disk_mib if disk else 0
     log.info("Cache mode %s; %d MiB of RAM, %d MiB of disk.", spec.cache.mode, ram / MIB, disk_mib)
-    cache = Cache(pool, Store(ram, disk), placement.context)
+    record = spec.cache_folder / f"{name}{AUDIT_SUFFIX}" if disk and spec.cache_folder else None
+    audit = Audit(record, needs_check=reuse.edits_state)
+    if audit.ban == STOPPED:
+        log.warning("The mode auto does not splice, as %s. --clear-cache starts anew.", STOPPED)
+    cache = Cache(reuse.pool, Store(ram, disk), placement.context)
     template = outline.metadata("tokenizer.chat_template")
-    return Loaded(cache, vocabulary, template, ban, fit, _sampling(outline))
+    return Loaded(cache, vocabulary, template, reuse.splice_ban, audit, fit, _sampling(outline))
 
 
 def _sampling(outline: Model) -> tuple[tuple[str, str], ...]:

@@ -129,8 +129,9 @@ class _Worker:
             case messages.GetStatus():
                 # Asked here, since on Windows the process that the parent started is a launcher.
                 memory = f"{psutil.Process().memory_info().rss // MIB:,} MiB"
-                facts = (*self._engine.facts, ("Engine memory", memory))
-                return Status(facts, self._engine.cached_chats())
+                audit = self._engine.audit
+                facts = (*self._engine.facts, ("Engine memory", memory), ("Drift", audit.summary))
+                return Status(facts, self._engine.cached_chats(), audit.drift)
             case messages.Forget(owner):
                 self._engine.forget(owner)
             case messages.Close():
@@ -153,6 +154,12 @@ class _Worker:
         return b"".join(self._engine.pieces(job.prompt.tokens.tolist())).decode(errors="replace")
 
 
+def _exit_on_thread_death(death: threading.ExceptHookArgs) -> None:
+    """Without the engine's thread, requests would hang. The parent starts a new process."""
+    log.error("The engine's thread has died.", exc_info=death.exc_value)
+    os._exit(1)
+
+
 def main() -> None:
     # Ctrl-C and a service manager signal the whole group; the parent decides how this ends.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -164,6 +171,7 @@ def main() -> None:
     calls = open(os.dup(0), "rb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     logging.getLogger("tapster").addHandler(pipe)
+    threading.excepthook = _exit_on_thread_death
     worker = _Worker(pipe)
     try:
         while head := calls.read(messages.LENGTH.size):

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from tapster.native.backend import TokenCounter
-from tapster.native.request import EngineRequest, Piece
+from tapster.native.request import EngineRequest, Piece, request_splice_ban
 from tapster.native.warn_once import warn_once
 from tapster.presets.building.character import add_character
 from tapster.presets.building.fitting import Cuts, MessageCuts, SceneCuts, fit_chat, step_characters
@@ -111,6 +111,26 @@ class PromptBuilder:
             thinking = thinking_for(self.template.family, switches, is_open=is_open)
         return Prompt(settings, request.constraint, thinking, pieces)
 
+    async def _message_cuts(
+        self, request: Request, settings: RequestSettings, template: BoundTemplate
+    ) -> Cuts:
+        """Where the cache cannot splice, each cut costs the whole context, so cuts are rare."""
+        info, messages = self.counter.info, request.messages
+        mode, room = (
+            info.cache_mode and (settings.cache_mode or info.cache_mode),
+            settings.prompt_room(info.context),
+        )
+        is_exact = (
+            mode and mode != "off" and (not info.can_splice or request_splice_ban(settings, mode))
+        )
+        cuts = MessageCuts(messages, template)
+        if is_exact and cuts.characters(0) > room // 2:
+            history = [message for message in messages if message.role != "system"]
+            return MessageCuts(
+                messages, template, await step_characters(history, room, self.counter)
+            )
+        return cuts
+
     async def _lay_out(
         self, request: Request, settings: RequestSettings, selection: Selection
     ) -> tuple[Cuts, Switches, list[LoreEntry]]:
@@ -130,7 +150,7 @@ class PromptBuilder:
         tools = use.tools if use.callable_tools else ()
         template = BoundTemplate(self.template, switches.variables, tools, request.ending)
         if preset is None or not _changes_the_chat(selection, preset):
-            return MessageCuts(request.messages, template), switches, []
+            return await self._message_cuts(request, settings, template), switches, []
         if request.ending != "reply":
             warn_once("A chat that asks for no new reply gets none of its preset's text.")
             return MessageCuts(request.messages, template), switches, []

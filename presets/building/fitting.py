@@ -8,11 +8,9 @@ from typing import Protocol
 
 from tapster.native.backend import TokenCounter
 from tapster.native.chat import Message
-from tapster.native.request import GenerationSettings
+from tapster.native.request import STEP_SHARE, GenerationSettings
 from tapster.presets.building.layout import BoundTemplate, Layout, RenderedPrompt
 
-# Of the room for the prompt.
-_STEP_SHARE = 0.25
 _SAMPLE_MESSAGES = 6
 # What a turn's markers add to its text.
 _TURN_CHARACTERS = 16
@@ -34,20 +32,29 @@ class Cuts(Protocol):
 
 
 class MessageCuts:
-    """For a chat that the frontend has built: its oldest messages go, one at a time."""
+    """For a chat that the frontend has built: its oldest messages go."""
 
-    def __init__(self, messages: Sequence[Message], template: BoundTemplate) -> None:
+    def __init__(
+        self, messages: Sequence[Message], template: BoundTemplate, step_characters: int = 1
+    ) -> None:
         self._messages, self._template = messages, template
         self._droppable = _droppable(messages)
-        self.deepest = len(self._droppable)
         self._whole = _characters(messages)
         self._dropped = [0, *accumulate(_characters([messages[i]]) for i in self._droppable)]
+        self._counts = [0, *_steps(self._dropped, step_characters)]
+        self.deepest = len(self._counts) - 1
 
     def characters(self, cut: int) -> int:
-        return self._whole - self._dropped[cut]
+        return self._whole - self._dropped[self._counts[cut]]
 
     def render(self, cut: int) -> RenderedPrompt:
-        return self._template.render(_without(self._messages, self._droppable[:cut]))
+        return self._template.render(_without(self._messages, self._droppable[: self._counts[cut]]))
+
+
+def _steps(dropped: Sequence[int], step_characters: int) -> list[int]:
+    """The numbers of messages to drop. They count from the chat's start, so every turn agrees."""
+    steps, last = [size // step_characters for size in dropped], len(dropped) - 1
+    return [n for n in range(1, len(steps)) if steps[n] > steps[n - 1] or n == last]
 
 
 class SceneCuts:
@@ -58,11 +65,9 @@ class SceneCuts:
         self._droppable = droppable = _droppable(scene.history)
         examples = 0 if layout.preset.character.keep_examples else len(scene.examples)
         sizes = [0, *accumulate(_characters([scene.history[index]]) for index in droppable)]
-        steps = [size // step_characters for size in sizes]
-        counts = [n for n in range(1, len(steps)) if steps[n] > steps[n - 1]]
         # Each is how many examples and how many messages go.
         self._cuts = [(n, 0) for n in range(examples + 1)]
-        self._cuts += [(examples, n) for n in dict.fromkeys([*counts, len(droppable)]) if n]
+        self._cuts += [(examples, n) for n in _steps(sizes, step_characters)]
         self.deepest = len(self._cuts) - 1
         self._dropped = sizes
         self._fixed = sum(map(len, scene.story.values())) + _characters(scene.history)
@@ -82,7 +87,7 @@ async def step_characters(history: Sequence[Message], room: int, counter: TokenC
     # The chat's start gives its characters per token, and gives the same figure every turn.
     sample = "\n".join(message.content for message in history[:_SAMPLE_MESSAGES])
     density = len(sample) / max(1, await counter.count_tokens(sample, add_bos=False))
-    return max(1, int(_STEP_SHARE * density * room))
+    return max(1, int(STEP_SHARE * density * room))
 
 
 async def fit_chat(

@@ -10,6 +10,6 @@ from tapster.proxy.serving.service import Service
 
 def metrics_route(service: Service) -> Route:
     async def endpoint(_: Request) -> Response:
-        return Response(service.metrics(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await service.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     return Route("/metrics", endpoint)

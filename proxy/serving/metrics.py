@@ -12,6 +12,12 @@ class Metrics:
         self._registry = prometheus.CollectorRegistry()
         self._queued = self._gauge("queued_replies", "Replies that have not begun.")
         self._open = self._gauge("open_requests", "Requests that are running or queued.")
+        self._drift = prometheus.Gauge(
+            "tapster_drift",
+            "Recent spliced replies' KL divergence from exact ones.",
+            ["model"],
+            registry=self._registry,
+        )
         self._replies = self._counter("replies", "Replies, by how they ended.", "finish")
         self._read = self._counter(
             "prompt_tokens", "Prompt tokens: exact, moved or evaluated.", "origin"
@@ -47,7 +53,11 @@ class Metrics:
             for origin in ("exact", "moved", "evaluated"):
                 self._read.labels(model, origin).inc(getattr(usage, f"{origin}_tokens"))
 
-    def exposition(self, queued_replies: int, open_requests: int) -> bytes:
+    def exposition(
+        self, queued_replies: int, open_requests: int, drifts: dict[str, float]
+    ) -> bytes:
+        for model, drift in drifts.items():
+            self._drift.labels(model).set(drift)
         self._queued.set(queued_replies)
         self._open.set(open_requests)
         return prometheus.generate_latest(self._registry)

@@ -167,8 +167,13 @@ class Service:
         asked = sum(completion.count for completion in self._running)
         return self._models.waiting + asked - len(begun)
 
-    def metrics(self) -> bytes:
-        return self.history.metrics.exposition(self.queued, self.open_requests)
+    async def metrics(self) -> bytes:
+        drifts = {
+            state.name: status.drift
+            for state, status in await self.model_statuses()
+            if status and status.drift is not None
+        }
+        return self.history.metrics.exposition(self.queued, self.open_requests, drifts)
 
     async def load(self) -> ModelState:
         """Loads the first model that will load. Raises `StartupError` if none ever can."""

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tapster.native.cache.entry import Entry
-from tapster.native.engine.idle_work import HEAL_AFTER_SECONDS, IdleWork
+from tapster.native.cache.healing import Healer
+from tapster.native.engine.engine import assemble
+from tapster.native.engine.idle_work import HEAL_AFTER_SECONDS
 from tapster.native.engine.job import Job
-from tapster.native.engine.scheduler import Scheduler
 from tapster.native.events import Done, Text, Usage
 from tapster.native.loading.loader import load
 from tapster.native.request import EngineRequest, Sampling
@@ -81,17 +82,16 @@ class Rig(ExitStack):
             model.stem,
             ModelSettings(**settings),
             llama_library(),
-            CacheSettings(**cache or {}),
+            CacheSettings(**{"noticed_seconds": 0, **(cache or {})}),
             folder,
             tokenizer,
         )
         loaded = load(spec, self)
         self.cache, self.vocabulary, self.fit = loaded.cache, loaded.vocabulary, loaded.fit
-        self.scheduler = Scheduler(
-            loaded.cache, spec.settings.parallel, spec.cache.mode, loaded.splice_ban
-        )
-        self.context = self.cache.pool.context
-        self._idle_work = IdleWork(self.cache, lambda: False, heal=True)
+        self.scheduler, self._idle_work, _ = assemble(loaded, spec, lambda: False)
+        self.context, self.audit = self.cache.pool.context, loaded.audit
+        self.callback(self._idle_work.give_way)
+        self.healer = Healer(self.cache, self.audit)
 
     def submit(
         self,
@@ -111,6 +111,7 @@ class Rig(ExitStack):
         )
         capacity = self.cache.capacity
         reply = Reply(lambda events: Job(request, self.vocabulary, capacity, events), forced)
+        self._idle_work.give_way()
         self.scheduler.waiting.append(reply.job)
         return reply
 
@@ -129,9 +130,16 @@ class Rig(ExitStack):
 
     def set_aside(self) -> Entry:
         """A copy of the latest entry, which healing and later requests leave as it is."""
-        self.save()
+        self.cache.save_all()
         latest = self.cache.store.entries[-1]
-        return replace(latest, owner=_ASIDE, sequence=None, extents=[*latest.extents])
+        return replace(
+            latest,
+            owner=_ASIDE,
+            sequence=None,
+            extents=[*latest.extents],
+            window=[*latest.window],
+            checkpoints={**latest.checkpoints},
+        )
 
     def complete_from(self, aside: Entry, *arguments: Any, **fields: Any) -> Reply:
         """With nothing else to draw on. It leaves nothing in the cache."""

@@ -34,7 +34,7 @@ def write_scripted_model(
 ) -> Path:
     """In each script a token is followed by the next; any other token is followed by EOS."""
     successors = _successors(scripts)
-    tokenizer = _read_tokenizer(llama_source() / "models" / f"ggml-vocab-{vocab}.gguf")
+    tokenizer = read_tokenizer(llama_source() / "models" / f"ggml-vocab-{vocab}.gguf")
     # A field ends with its value; an array's length follows its two type codes.
     (eos,) = struct.unpack("<I", tokenizer[gguf.Keys.Tokenizer.EOS_ID][-4:])
     tokens_key = gguf.Keys.Tokenizer.LIST
@@ -49,13 +49,15 @@ def write_scripted_model(
     for key, value in (sampling or {}).items():
         writer.add_key_value(f"general.sampling.{key}", value, gguf.GGUFValueType.get_type(value))
     _add_network(writer, successors, vocab_size, eos)
-    _save(writer, [field for key, field in tokenizer.items() if key not in writer.kv_data[0]])
+    save_with_fields(
+        writer, [field for key, field in tokenizer.items() if key not in writer.kv_data[0]]
+    )
     return path
 
 
 def write_babbling_model(path: Path) -> Path:
     """It writes random words, and never ends its reply."""
-    tokenizer = _read_tokenizer(llama_source() / "models/ggml-vocab-llama-spm.gguf")
+    tokenizer = read_tokenizer(llama_source() / "models/ggml-vocab-llama-spm.gguf")
     size, first_word, chance = 32000, 259, np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "llama")
     _add_empty_layer(writer, heads=1)
@@ -64,7 +66,9 @@ def write_babbling_model(path: Path) -> Path:
     embeddings[:, 0], outputs[:, 0], outputs[:first_word, 0] = 4, 0, -20
     writer.add_tensor("token_embd.weight", embeddings)
     writer.add_tensor("output.weight", 0.3 * outputs)
-    _save(writer, [field for key, field in tokenizer.items() if key not in writer.kv_data[0]])
+    save_with_fields(
+        writer, [field for key, field in tokenizer.items() if key not in writer.kv_data[0]]
+    )
     return path
 
 
@@ -123,7 +127,7 @@ def _add_table(
     writer.add_tensor(f"{name}.weight", table, raw_dtype=q8)
 
 
-def _read_tokenizer(path: Path) -> dict[str, bytes]:
+def read_tokenizer(path: Path) -> dict[str, bytes]:
     """The tokenizer's fields, still encoded: `gguf` takes many seconds to decode a large one."""
     data = path.read_bytes()
     *_, field_count = _HEADER.unpack_from(data)
@@ -151,7 +155,7 @@ def _skip_value(data: bytes, offset: int, value_type: int) -> int:
     return offset
 
 
-def _save(writer: gguf.GGUFWriter, encoded_fields: list[bytes]) -> None:
+def save_with_fields(writer: gguf.GGUFWriter, encoded_fields: list[bytes]) -> None:
     writer.write_header_to_file()
     assert writer.fout is not None
     (file,) = writer.fout

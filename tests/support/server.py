@@ -104,5 +104,7 @@ def tapster(
     folder: Path, *flags: Any, env: dict[str, str] | None = None, port: int | None = None
 ) -> ServerProcess:
     llama_library()
-    command = [sys.executable, "-m", "tapster.proxy", "--data-dir", folder, *flags]
+    command = [sys.executable, "-m", "tapster.proxy", "--data-dir", folder]
+    # So that counts of tokens do not depend on the machine's speed.
+    command += ["--cache-noticed-seconds", 0, *flags]
     return ServerProcess(command, folder, env, port)

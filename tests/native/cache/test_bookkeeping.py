@@ -38,7 +38,10 @@ def check_books(engine, cell_bytes):
     cache, context = engine.cache, engine.context
     leases = list(engine.scheduler.running.values())
     held = [*cache.store.residents, *(lease.entry for lease in leases)]
-    cells = {entry.sequence: len(entry.tokens) for entry in held}
+    cells = {
+        entry.sequence: len(entry.tokens) if entry.healed_cells is None else entry.healed_cells
+        for entry in held
+    }
     staged = {lease.staging: lease.staged for lease in leases if lease.staging is not None}
     assert len({*cells, *staged, *cache.pool.free_sequences}) == (
         len(held) + len(staged) + len(cache.pool.free_sequences)
@@ -63,6 +66,7 @@ def check_books(engine, cell_bytes):
     [
         # One layer makes a right splice equal to cold; two layers show a wrong "exact".
         ("llama", 1, "splice"),
+        ("sliding-window", 1, "splice"),
         ("llama", 2, None),
         ("hybrid", 2, None),
         ("sliding-window", 2, None),
@@ -71,7 +75,7 @@ def check_books(engine, cell_bytes):
 def test_any_mix_of_requests_aborts_and_evictions(
     rig, tmp_path, kind, layers, mode, ram_mib, disk_mib, seed
 ):
-    budgets = {"ram_mib": ram_mib, "disk_mib": disk_mib}
+    budgets = {"mode": "splice", "ram_mib": ram_mib, "disk_mib": disk_mib}
     engine = rig(
         kind, layers=layers, ctx_size=CONTEXT, parallel=2 + seed, batch_size=128, cache=budgets,
         folder=tmp_path,

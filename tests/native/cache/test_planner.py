@@ -7,8 +7,8 @@ import pytest
 from tapster.native.cache.checkpoints import checkpoints_for, thin_out
 from tapster.native.cache.echoes import MOST_TOKENS
 from tapster.native.cache.matching import anchors_of
-from tapster.native.cache.plan import Source, Tier
-from tapster.native.cache.planner import LATE_SEAM, OTHER_CHAT, SEAM, SMALL_SAVING, TAIL, plan_reuse
+from tapster.native.cache.plan import Source, SpliceRules, Tier
+from tapster.native.cache.planner import LATE_SEAM, OTHER_CHAT, SEAM, TAIL, plan_reuse
 from tests.support.chats import chat, turn, words
 from tests.support.tiny_models import IM_END
 
@@ -21,7 +21,7 @@ def source(tokens, exact=None, tier=Tier.RAM, checkpoints=None):
 
 
 def plan(prompt, *sources, ban=None):
-    return plan_reuse(np.array(prompt, np.int32), sources, ban)
+    return plan_reuse(np.array(prompt, np.int32), sources, SpliceRules(ban))
 
 
 def mutated(tokens, chance, alphabet):
@@ -126,7 +126,7 @@ def test_text_that_another_chat_also_holds_is_not_taken_from_it():
 def test_a_small_saving_is_not_worth_a_splice():
     made = plan(CARD + LORE + chat("a", 1) + words("new", 30), source(CARD + chat("a", 1)))
 
-    assert (made.reused, made.no_splice_reason) == (300, SMALL_SAVING)
+    assert (made.reused, made.no_splice_reason) == (300, "it would save under 128 tokens")
 
 
 def test_a_ban_is_given_as_the_reason_only_when_it_cost_something():
@@ -144,7 +144,7 @@ def test_a_source_with_checkpoints_goes_back_only_to_one():
 
 def test_checkpoints_follow_turn_ends_or_else_lines():
     def marks(tokens):
-        return checkpoints_for(np.array(tokens, np.int32), {IM_END}, newline=10)
+        return sorted(checkpoints_for(np.array(tokens, np.int32), {IM_END}, newline=10))
 
     long = marks([*chat("a", 60), 1, 2])
 

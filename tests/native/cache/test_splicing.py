@@ -126,11 +126,11 @@ def test_partial_healing_is_kept_and_an_interrupted_slice_loses_nothing(rig):
     engine = rig(layers=1)
     engine.complete(OLD)
     engine.complete(NEW)
-    before = engine.cache.unhealed
+    before = engine.healer.unhealed
 
-    engine.cache.heal(200, lambda: False)
-    healed = engine.cache.unhealed
-    engine.cache.heal(200, lambda: True)
+    engine.healer.heal(200, lambda: False)
+    healed = engine.healer.unhealed
+    engine.healer.heal(200, lambda: True)
     swipe = engine.complete(NEW, 5)
 
     assert before - healed == 200

@@ -66,7 +66,7 @@ def test_gemma_4_is_measured_by_its_window_and_its_heads(capsys, tmp_path):
     )
 
     assert all("Layers on the GPU: 31 of 31." in text for text in (short, grown, small))
-    assert [round(sizes_in(text)[1] / 1024, 1) for text in (short, grown)] == [1.0, 1.5]
+    assert [round(sizes_in(text)[1] / 1024, 1) for text in (short, grown)] == [1.2, 1.7]
     assert "Context: 32768" in grown and "stay in RAM" not in grown
     assert "Context: 8192" in small and "stay in RAM" in small
     assert 8000 - 1024 - 410 < sum(sizes_in(small)[:3]) <= 8000 - 1024

@@ -1,0 +1,62 @@
+"""Evaluates spliced chats again in idle time, and audits their replies on the way."""
+
+import statistics
+from collections.abc import Callable
+
+from tapster.native.arrays import shared_prefix_length
+from tapster.native.cache.audit import Audit
+from tapster.native.cache.cache import Cache
+from tapster.native.cache.entry import Entry
+from tapster.native.cache.planner import LATE_SEAM
+
+# Enough for a group's speakers, and a side request or two.
+_MOST_CHATS = 6
+
+
+class Healer:
+    def __init__(self, cache: Cache, audit: Audit) -> None:
+        self._cache, self._audit = cache, audit
+
+    def _next(self) -> Entry | None:
+        """The latest chat that is not exact, unless a later version goes the same way."""
+        recent = self._cache.store.entries[::-1][:_MOST_CHATS]
+        for number, entry in enumerate(recent):
+            is_due = entry.exact < len(entry.tokens) and not (number and entry.is_warmup)
+            if (
+                is_due
+                and self._cache.can_heal(entry)
+                and not any(_goes_the_same_way(later, entry) for later in recent[:number])
+            ):
+                return entry
+        return None
+
+    @property
+    def unhealed(self) -> int:
+        """The tokens that are left of the chat whose turn it is."""
+        entry = self._next()
+        return len(entry.tokens) - entry.exact if entry else 0
+
+    def heal(self, count: int, interrupted: Callable[[], bool]) -> int:
+        """Returns how many tokens it made exact."""
+        entry = self._next()
+        if entry is None or not self._cache.prepare_healing(entry):
+            return 0
+        start, reply = entry.exact, entry.spliced_reply
+        predictions = reply.predictions if reply else {}
+        stop = min([start + count, len(entry.tokens), *(at for at in predictions if at > start)])
+        logits = self._cache.pool.heal(entry, stop, interrupted, wants_logits=stop in predictions)
+        entry.written_to_disk &= entry.exact == start
+        if reply and logits is not None:
+            reply.drifts.append(predictions.pop(stop).drift_from(logits))
+        if reply and reply.drifts and entry.exact == len(entry.tokens):
+            self._audit.record(statistics.fmean(reply.drifts))
+            entry.spliced_reply = None
+        self._cache.store.trim()
+        return entry.exact - start
+
+
+def _goes_the_same_way(later: Entry, entry: Entry) -> bool:
+    """Whether they agree up to the first moved run, as two turns of one speaker do."""
+    return later.owner == entry.owner and (
+        shared_prefix_length(later.tokens, entry.tokens) + LATE_SEAM >= entry.first_moved
+    )

@@ -1,0 +1,41 @@
+"""Decides whether a request may be spliced, and how carefully."""
+
+from tapster.native.cache.audit import Audit
+from tapster.native.cache.plan import LEAST_SAVING, WIDE_SEAM, SpliceRules
+from tapster.native.request import CacheMode, EngineRequest, request_splice_ban
+
+# A shorter batch says more about the cost of a step than about the speed of reading.
+_LEAST_TIMED = 32
+_NEWEST_WEIGHT = 0.25
+
+
+class SplicePolicy:
+    def __init__(
+        self, default_mode: CacheMode, model_ban: str | None, audit: Audit, noticed_seconds: float
+    ) -> None:
+        self._default_mode, self._model_ban = default_mode, model_ban
+        self._audit, self._noticed_seconds = audit, noticed_seconds
+        self._tokens_per_second = 0.0
+
+    def mode(self, request: EngineRequest) -> CacheMode:
+        return request.cache_mode or self._default_mode
+
+    def record_reading(self, tokens: int, seconds: float) -> None:
+        if tokens >= _LEAST_TIMED and seconds > 0:
+            weight = _NEWEST_WEIGHT if self._tokens_per_second else 1
+            self._tokens_per_second += weight * (tokens / seconds - self._tokens_per_second)
+
+    def ban(self, request: EngineRequest) -> str | None:
+        mode = self.mode(request)
+        if reason := self._model_ban or request_splice_ban(request, mode):
+            return reason
+        if mode == "auto" and request.is_one_of_many:
+            return "the prompts of a batch are not one chat"
+        return self._audit.ban if mode == "auto" else None
+
+    def rules(self, request: EngineRequest) -> SpliceRules:
+        if self.mode(request) != "auto":
+            return SpliceRules(self.ban(request))
+        unnoticed = int(self._noticed_seconds * self._tokens_per_second)
+        least_seam = WIDE_SEAM if self._audit.wants_wide_seams else 0
+        return SpliceRules(self.ban(request), max(LEAST_SAVING, unnoticed), unnoticed, least_seam)
