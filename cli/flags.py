@@ -125,7 +125,11 @@ def _parser() -> argparse.ArgumentParser:
         "--kv-offload", "-kvo", action=switch, help="keep the KV cache on the GPU (on)"
     )
     model.add_argument("-nkvo", dest="kv_offload", action="store_false", help="as --no-kv-offload")
-    model.add_argument("--swa-full", action=switch, help="let a sliding-window model splice (off)")
+    model.add_argument(
+        "--swa-full",
+        action=switch,
+        help="keep all of a sliding-window model's cells in the KV pool (off)",
+    )
     model.add_argument(
         "--flash-attn",
         "-fa",
