@@ -37,7 +37,14 @@ def test_a_deleted_word_is_forgotten_at_any_depth(rig):
 
 @pytest.mark.parametrize(
     ("name", "new_tokens"),
-    [("growing", 744), ("lorebook", 1614), ("group", 1570), ("edits", 3670)],
+    [
+        ("growing", 744),
+        ("lorebook", 1614),
+        ("group", 1570),
+        ("edits", 3670),
+        ("macros", 604),
+        ("summary", 761),
+    ],
 )
 def test_recorded_chats_evaluate_little_more_than_their_new_tokens(rig, name, new_tokens):
     engine, evaluated = rig(one_layer_model(), ctx_size=4096), []
