@@ -40,9 +40,15 @@ def read_kcpps(path: Path) -> Json:
     return flags
 
 
+def _number(text: str) -> float:
+    """Some numbers stand for a choice, and 1.0 is the same choice as 1."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
 def _read(path: Path) -> Json:
     try:
-        table = forms.table(json.loads(path.read_text("utf-8-sig")))
+        table = forms.table(json.loads(path.read_text("utf-8-sig"), parse_float=_number))
     except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not a usable KoboldCpp file: {explain(error)}") from error
     keys = {key.strip().lower(): v.strip() if isinstance(v, str) else v for key, v in table.items()}

@@ -78,7 +78,9 @@ def test_a_command_line_means_what_it_did(line, meant):
 
 def test_flags_with_no_effect_share_one_notice_that_repeats_no_value(caplog):
     assert (
-        started("--jinja --cache-reuse 256 --hordekey secret --multiuser --reasoning-budget -1")
+        started(
+            "--jinja --cache-reuse 256 --hordekey secret --multiuser --reasoning-effort default"
+        )
         == {}
     )
 
@@ -158,6 +160,14 @@ def test_a_launcher_file_starts_the_users_model_under_what_is_typed(tmp_path, ca
     assert (
         started(clean, "-c 4096 --gpulayers 0 -m b.gguf").items()
         >= {"ctx_size": 4096, "gpu_layers": 0, "model": "b.gguf"}.items()
+    )
+
+
+def test_a_launcher_files_whole_numbers_may_have_a_point(tmp_path):
+    (tmp_path / "a.kcpps").write_text(json.dumps(KCPPS | {"quantkv": 1.0, "contextsize": 8192.0}))
+
+    assert (
+        started(tmp_path / "a.kcpps").items() >= {"cache_type_k": "q8_0", "ctx_size": 8192}.items()
     )
 
 
