@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from bench.peer import llama_server
@@ -58,19 +59,32 @@ def _differences(speaker: Speaker, model: Path, scratch: Path) -> list[str]:
     return differing
 
 
+def _row(title: str, speakers: list[Speaker], model: Path) -> str:
+    differing = {case for s in speakers for case in _differences(s, model, model.parent)}
+    markers = {f"`{s.family.open.strip()}`" for s in speakers if s.family.thinks}
+    cells = (
+        title or "All others",
+        str(len(speakers)),
+        ", ".join(sorted(markers)).replace("|", "\\|") if title else "what a test chat shows",
+        ", ".join(sorted({speaker.template.call_format.name for speaker in speakers})),
+        ", ".join(case for case in _CASES if case in differing),
+    )
+    return f"| {' | '.join(cells)} |"
+
+
 def main() -> None:
-    sandbox = Sandbox()
-    print("| template | family | reasoning opens with | calls | differs from llama-server |")
+    sandbox, families = Sandbox(), defaultdict(list)
+    for name in template_names():
+        speaker = Speaker(name, sandbox)
+        families[speaker.family.title].append(speaker)
+    print(
+        "| family | templates | reasoning opens with | tool calls | differs from llama-server in |"
+    )
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         model = write_babbling_model(Path(folder, "model.gguf"))
-        for name in template_names():
-            speaker = Speaker(name, sandbox)
-            family = speaker.family
-            marker = f"`{family.open.strip()}`".replace("|", "\\|") if family.thinks else ""
-            differing = ", ".join(_differences(speaker, model, Path(folder)))
-            calls = speaker.template.call_format.name
-            print(f"| {name} | {family.title} | {marker} | {calls} | {differing} |", flush=True)
+        for title in sorted(families, key=lambda title: (not title, title.lower())):
+            print(_row(title, families[title], model), flush=True)
     sandbox.close()
 
 

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 
 from tapster.native.backend import Status
@@ -26,6 +26,7 @@ from tapster.proxy.serving.model_state import ModelState
 from tapster.proxy.serving.reply import Reply
 
 MOST_OPEN_REQUESTS = 512
+_STATUS_SECONDS = 0.5
 _SEEDS = 2**32 - 1
 
 
@@ -168,9 +169,13 @@ class Service:
         return self._models.waiting + asked - len(begun)
 
     async def metrics(self) -> bytes:
+        statuses = []
+        # Metrics matter most when an engine is stuck. Its drift then keeps its last value.
+        with suppress(TimeoutError):
+            statuses = await asyncio.wait_for(self.model_statuses(), _STATUS_SECONDS)
         drifts = {
             state.name: status.drift
-            for state, status in await self.model_statuses()
+            for state, status in statuses
             if status and status.drift is not None
         }
         return self.history.metrics.exposition(self.queued, self.open_requests, drifts)

@@ -172,9 +172,15 @@ def test_every_route_gives_the_same_probabilities(server):
 def test_kobold_overflow_keeps_memory_and_the_newest_text(server):
     memory, story = "Code word: heron. ", "".join(f"{number:04} " for number in range(180))
 
-    cut = ask(server, "kobold", story, memory=memory, max_length=100, **ENDLESS)
-    same = ask(server, "kobold", memory + story[-394:], max_length=100, **ENDLESS)
-    smaller = ask(server, "kobold", story, max_length=20, max_context_length=200)
+    cut = ask(
+        server, "kobold", story, memory=memory, max_length=100, cache_mode="splice", **ENDLESS
+    )
+    same = ask(
+        server, "kobold", memory + story[-394:], max_length=100, cache_mode="splice", **ENDLESS
+    )
+    smaller = ask(
+        server, "kobold", story, max_length=20, max_context_length=200, cache_mode="splice"
+    )
 
     assert (cut.last["truncated"], cut.last["truncated_tokens"]) == (True, 506)
     assert (same.last["truncated"], same.timings["prompt_n"], same.text) == (False, 1, cut.text)
@@ -225,7 +231,7 @@ def test_a_reply_that_reaches_the_contexts_end_finishes_with_length(server):
         ("max_length", True),
         ("mirostat", 3),
         ("stop", [1]),
-        ("logit_bias", {"258": 1}),
+        ("logit_bias", {"5": "much"}),
         ("sampler_order", [9]),
         ("cache_mode", "fast"),
         ("grammar", "root ::= x"),
@@ -253,7 +259,7 @@ def test_a_bad_field_is_named_in_the_callers_dialect(server, api, name, value):
         (b"", 400, "prompt: is required"),
         (b'{"prompt": "a", "min_p": NaN}', 400, "min_p: "),
         (b'{"prompt": [97, 99999]}', 400, "prompt: token 99999"),
-        (b'{"prompt": ["a", "b"]}', 400, "several prompts"),
+        (b'{"prompt": "a", "echo": true}', 400, "echo: "),
         (b" " * (17 * 2**20), 413, "16 MiB"),
         (b'\xef\xbb\xbf{"prompt": "half \\ud83e", "n_predict": 1}', 200, "half ?"),
     ],

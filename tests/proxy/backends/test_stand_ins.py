@@ -36,7 +36,7 @@ EXPECTED = {
     "sglang gateway": ("SGLang", VLLM, ["typical_p", "samplers"]),
     "tabbyapi": ("TabbyAPI", {"penalty_range": -1, "typical": 0.9, "temperature_last": False}, ["seed"]),
     "text-generation-webui": ("text-generation-webui", {"repetition_penalty_range": 4096, "typical_p": 0.9}, []),
-    "ollama": ("ollama", {"raw": True, "num_predict": 20, "repeat_last_n": -1}, ["typical_p", "samplers"]),
+    "ollama": ("ollama", {"raw": True, "num_predict": 20, "repeat_last_n": 4096, "num_ctx": 4096}, ["typical_p", "samplers"]),
     "openai": ("an OpenAI-compatible server", {"max_tokens": 20, "top_p": 1}, ["typical_p", "repeat_penalty", "samplers"]),
 }  # fmt: skip
 
