@@ -15,3 +15,9 @@ def shared_prefix_length(first: Tokens, second: Tokens) -> int:
     differs = first[:length] != second[:length]
     index = int(differs.argmax())
     return index if differs[index] else length
+
+
+def log_softmax(logits: Logits) -> Logits:
+    shifted = logits - logits.max()
+    logprobs: Logits = shifted - np.log(np.exp(shifted).sum())
+    return logprobs

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from tapster.native.arrays import Logits
+from tapster.native.arrays import Logits, log_softmax
 from tapster.native.replacing import move_into_place
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,6 @@ UNCHECKED = "this kind of model has not passed its self-check yet"
 STOPPED = "this model's spliced replies drifted too far from exact ones"
 
 
-def _log_softmax(logits: Logits) -> Logits:
-    shifted = logits - logits.max()
-    logprobs: Logits = shifted - np.log(np.exp(shifted).sum())
-    return logprobs
-
-
 @dataclass(frozen=True)
 class Prediction:
     """The likeliest next tokens, which is enough of a distribution to compare it with another."""
@@ -43,13 +37,13 @@ class Prediction:
     @classmethod
     def of(cls, logits: Logits) -> "Prediction":
         tokens = np.argpartition(logits, -_LIKELIEST)[-_LIKELIEST:].copy()
-        return cls(tokens, _log_softmax(logits)[tokens])
+        return cls(tokens, log_softmax(logits)[tokens])
 
     def drift_from(self, exact_logits: Logits) -> float:
         """The KL divergence, with all other tokens counted as one."""
         exact, own = (
             np.append(probabilities, max(1e-6, 1 - probabilities.sum()))
-            for logprobs in (_log_softmax(exact_logits)[self.tokens], self.logprobs)
+            for logprobs in (log_softmax(exact_logits)[self.tokens], self.logprobs)
             for probabilities in [np.exp(logprobs, dtype=np.float64) + 1e-30]
         )
         return max(0.0, float((exact * np.log(exact / own)).sum()))

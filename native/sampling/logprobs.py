@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tapster.native.arrays import Logits
+from tapster.native.arrays import Logits, log_softmax
 from tapster.native.errors import NotANumber
 from tapster.native.events import Token
 from tapster.native.libllama.vocabulary import Vocabulary
@@ -12,10 +12,9 @@ _IMPOSSIBLE = -9999.0
 
 
 def with_logprobs(token: int, logits: Logits, count: int, vocabulary: Vocabulary) -> Token:
-    if not np.isfinite(best_logit := logits.max()):
+    if not np.isfinite(logits.max()):
         raise NotANumber
-    shifted = logits - best_logit
-    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _IMPOSSIBLE)
+    logprobs = np.maximum(log_softmax(logits), _IMPOSSIBLE)
     count = min(count, len(logits))
     best = np.argpartition(-logprobs, count - 1)[:count] if count else np.empty(0, np.intp)
     alternatives = tuple(
