@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.quantized import q4_copy
 from bench.traces import BUILT_IN, CONTEXT, Turn, read_trace, trace_names
 from tapster.native.pinned import COMMIT
 from tests.support.llama_source import WORK_DIR
@@ -27,7 +28,7 @@ class Drift:
         self._settings = {"ctx_size": CONTEXT, "threads": threads, **types}
 
     def rig(self) -> Rig:
-        return Rig(self._model, {"ram_mib": 2048}, **self._settings)
+        return Rig(self._model, {"ram_mib": 4096}, **self._settings)
 
     def _path(self, prompt: list[int]) -> Path:
         key = repr((COMMIT, self._model.name, self._settings["cache_type_k"], prompt))
@@ -69,6 +70,15 @@ class Drift:
                 yield mean_kl(reference, reply.logprobs) if reply.usage.moved_tokens else None
                 _add_reply(rig, turn)
 
+    def with_q4_weights(self, turns: list[Turn]) -> Iterator[float]:
+        """No splice at all, against the same references."""
+        with self.rig() as exact, Rig(q4_copy(self._model), **self._settings) as q4:
+            for turn in turns:
+                prompt = exact.vocabulary.tokenize(turn.prompt)
+                tokens, reference = self.reference(exact, prompt)
+                reply = q4.complete(prompt, forced=tokens, cache_mode="exact")
+                yield mean_kl(reference, reply.logprobs)
+
     def floor(self, turn: Turn) -> float:
         """The reference against a run with the cache off: the noise of other batch sizes."""
         with self.rig() as rig:
@@ -85,13 +95,13 @@ def _add_reply(rig: Rig, turn: Turn) -> None:
 
 def _collect(label: str, figures: Iterator[float | None]) -> list[float]:
     print(f"{label}:", end="")
-    spliced = []
+    measured = []
     for figure in figures:
         print(" -" if figure is None else f" {figure:.3f}", end="", flush=True)
-        spliced += [] if figure is None else [figure]
-    summary = f"mean {np.mean(spliced):.4f}, most {max(spliced):.4f}" if spliced else "all exact"
-    print(f"\n{label}: {len(spliced)} spliced turns, {summary}")
-    return spliced
+        measured += [] if figure is None else [figure]
+    summary = f"mean {np.mean(measured):.4f}, most {max(measured):.4f}" if measured else "all exact"
+    print(f"\n{label}: {len(measured)} turns, {summary}")
+    return measured
 
 
 def _print_trend(figures: list[float]) -> None:
@@ -110,13 +120,17 @@ def main() -> None:
     parser.add_argument("--only", choices=["healed", "never-healed"])
     parser.add_argument("--cache-type", default="f16")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--size", default="135M", help="of SmolLM2: 135M, 360M or 1.7B")
+    parser.add_argument("--q4", action="store_true", help="also what Q4 weights cost")
     options = parser.parse_args()
-    drift = Drift(smol_model(), options.threads, options.cache_type)
+    drift = Drift(smol_model(options.size), options.threads, options.cache_type)
     for name in options.names or trace_names(options.traces):
         turns = read_trace(name, options.traces)[: options.turns]
         if options.only != "never-healed":
             _collect(f"{name}, healed", drift.healed(turns))
             print(f"{name}, healed against the cache off, last turn: {drift.floor(turns[-1]):.4f}")
+        if options.q4:
+            _collect(f"{name}, Q4 weights", drift.with_q4_weights(turns[1:]))
         if options.only == "never-healed" or (name == "long" and not options.only):
             _print_trend(_collect(f"{name}, never healed", drift.never_healed(turns)))
 

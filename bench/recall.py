@@ -7,10 +7,12 @@ import argparse
 import random
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
+from bench.quantized import q4_copy
 from bench.traces import chatml, read_trace
 from tests.support.models import smol_model
 from tests.support.rig import Reply, Rig
@@ -21,6 +23,7 @@ _ANSWER = "The door of the old lighthouse is painted"
 _ASK = f"{_QUESTION}<|im_start|>assistant\n{_ANSWER}"
 _MESSAGES = 9
 _DEPTHS = (3, 6, 9)
+_Q4 = "Q4 weights, no splice"
 
 
 @dataclass(frozen=True)
@@ -67,27 +70,37 @@ def spliced_and_exact(rig: Rig, old: str, new: str) -> tuple[Reply, Reply]:
     return spliced, rig.complete(new, cache_mode="exact")
 
 
-def measure(size: str, chats: int, threads: int | None) -> None:
+def _print_miss(label: str, other: np.ndarray, cold: np.ndarray) -> None:
+    picks = [int(other.argmax()), int(cold.argmax())]
+    shares = [np.round(row[picks] / row.sum(), 2) for row in (other, cold)]
+    print(f"{label}: {[COLOURS[pick] for pick in picks]} {shares[0]}, cold {shares[1]}", flush=True)
+
+
+def measure(size: str, chats: int, threads: int | None, with_q4: bool) -> None:
     agreed: dict[str, list[bool]] = defaultdict(list)
-    with Rig(smol_model(size), {"ram_mib": 2048}, ctx_size=2048, threads=threads) as rig:
+    with ExitStack() as stack:
+        model, settings = smol_model(size), {"ctx_size": 2048, "threads": threads}
+        rig = stack.enter_context(Rig(model, {"ram_mib": 4096}, **settings))
+        q4 = stack.enter_context(Rig(q4_copy(model), **settings)) if with_q4 else None
         colours = [rig.vocabulary.tokenize(colour)[0] for colour in COLOURS]
+
+        def compare(kind: str, number: int, reply: Reply, cold: Reply) -> None:
+            rows = [np.exp(each.logprobs[0, colours]) for each in (reply, cold)]
+            agreed[kind].append(rows[0].argmax() == rows[1].argmax())
+            if not agreed[kind][-1]:
+                _print_miss(f"chat {number}, {kind}", *rows)
+
         for number in range(chats):
             for case in cases(number):
                 for just_asked in ("", _ASK):
-                    replies = spliced_and_exact(rig, case.old + just_asked, case.new + _ASK)
-                    chances = [np.exp(reply.logprobs[0, colours]) for reply in replies]
-                    picks = [int(row.argmax()) for row in chances]
-                    if replies[0].usage.moved_tokens:
-                        agreed[case.kind].append(picks[0] == picks[1])
-                    if picks[0] != picks[1]:
-                        rows = [np.round(row[picks] / row.sum(), 2) for row in chances]
-                        names = [COLOURS[pick] for pick in picks]
-                        print(
-                            f"chat {number}, {case.kind}:{names} spliced {rows[0]}, cold {rows[1]}"
-                        )
-    agreed["all"] = [outcome for outcomes in agreed.values() for outcome in outcomes]
+                    spliced, cold = spliced_and_exact(rig, case.old + just_asked, case.new + _ASK)
+                    if spliced.usage.moved_tokens:
+                        compare(case.kind, number, spliced, cold)
+                if q4:
+                    compare(_Q4, number, q4.complete(case.new + _ASK, cache_mode="exact"), cold)
+    agreed["all splices"] = [one for kind in agreed if kind != _Q4 for one in agreed[kind]]
     for kind, outcomes in agreed.items():
-        print(f"{size}, {kind}: {sum(outcomes)} of {len(outcomes)} spliced answers agree with cold")
+        print(f"{size}, {kind}: {sum(outcomes)} of {len(outcomes)} answers agree with cold")
 
 
 def main() -> None:
@@ -96,9 +109,10 @@ def main() -> None:
     parser.add_argument("--chats", type=int, default=6)
     parser.add_argument("--quick", action="store_const", const=1, dest="chats")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--q4", action="store_true", help="also ask a copy with Q4 weights")
     options = parser.parse_args()
     for size in options.sizes:
-        measure(size, options.chats, options.threads)
+        measure(size, options.chats, options.threads, options.q4)
 
 
 if __name__ == "__main__":
