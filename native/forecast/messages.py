@@ -1,0 +1,32 @@
+"""Cuts a prompt into its messages, whatever its format. Joined, they are the prompt again."""
+
+import re
+from collections.abc import Iterable
+from itertools import pairwise
+
+_ROLE = r"<[|｜](?i:user|assistant|system|observation|model)[|｜]>"
+# These close a message, but do not end a reply, so no vocabulary lists them as endings.
+_OTHER_CLOSERS = ("[/INST]", "[/SYSTEM_PROMPT]", "<|end|>")
+_HEADING = re.compile(r"(?<!\n)(?=\n+### )")
+# A line that starts with a name, or with the bracket of a note.
+_SPEAKER = re.compile(r"(?<!\n)(?=\n+(?:[^\n:.!?\"*]{1,40}:|\[))")
+_FEWEST_CUTS = 2
+
+
+class MessageCutter:
+    def __init__(self, endings: Iterable[str]) -> None:
+        """`endings` spell the model's tokens that end a reply."""
+        closers = (e for e in (*endings, *_OTHER_CLOSERS) if e and not re.fullmatch(_ROLE, e))
+        self._markup = re.compile("|".join([*map(re.escape, closers), f"(?={_ROLE})"]))
+
+    def cut(self, prompt: str) -> tuple[str, ...]:
+        """The last is the cue: the start of the message that the model is to write."""
+        for pattern in (self._markup, _HEADING, _SPEAKER):
+            cuts = [found.end() for found in pattern.finditer(prompt)]
+            if len(cuts) >= _FEWEST_CUTS:
+                break
+        kept = [0]
+        for cut in cuts:
+            if prompt[kept[-1] : cut].strip():
+                kept.append(cut)
+        return tuple(prompt[start:stop] for start, stop in pairwise([*kept, len(prompt)]))

@@ -1,0 +1,83 @@
+"""One owner's recent requests, and which of them are the turns of one chat."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from tapster.native.forecast.replies import first_words
+
+_MOST_TURNS = 24
+# Extensions send a request or two of their own after each reply.
+_MOST_ASIDES = 3
+
+Request = TypeVar("Request")
+
+
+@dataclass(eq=False)
+class Turn(Generic[Request]):
+    # The last is the cue.
+    messages: tuple[str, ...]
+    reply: str
+    request: Request
+    was_swiped: bool = False
+    # The turn whose reply this prompt holds, and the index of that message.
+    parent: "Turn[Request] | None" = None
+    reply_index: int = 0
+
+    @property
+    def cue(self) -> str:
+        return self.messages[-1]
+
+    def find_reply_in(self, messages: tuple[str, ...]) -> int | None:
+        own, words = set(self.messages), first_words(self.reply)
+        if not words or 2 * len(own.intersection(messages)) < len(own) - 2:
+            return None
+        found = (n for n, text in enumerate(messages[:-1]) if words in text and text not in own)
+        return next(found, None)
+
+
+class Turns(Generic[Request]):
+    def __init__(self) -> None:
+        self._turns: deque[Turn[Request]] = deque()
+
+    def record(self, messages: tuple[str, ...], reply: str, request: Request) -> None:
+        turn = Turn(messages, reply, request)
+        if earlier := self._earlier_version(messages):
+            self._turns.remove(earlier)
+            is_swipe = earlier.messages == messages
+            earlier.reply = messages[-1].removeprefix(earlier.cue) + reply
+            if is_swipe:
+                earlier.was_swiped, earlier.request = True, request
+            turn = earlier
+        else:
+            for other in reversed(self._turns):
+                if (index := other.find_reply_in(messages)) is not None:
+                    turn.parent, turn.reply_index = other, index
+                    break
+        self._turns.append(turn)
+        if len(self._turns) > _MOST_TURNS:
+            # The turns that follow it still know it, but it must not keep the whole chat alive.
+            self._turns.popleft().parent = None
+
+    def _earlier_version(self, messages: tuple[str, ...]) -> Turn[Request] | None:
+        """The turn that this prompt swipes or continues."""
+        for turn in list(self._turns)[: -_MOST_ASIDES - 2 : -1]:
+            if turn.messages[:-1] == messages[:-1] and messages[-1].startswith(turn.cue):
+                return turn
+        return None
+
+    def current(self) -> list[Turn[Request]]:
+        """The turns that led to the reply that the user is reading, oldest first."""
+        recent = list(self._turns)[: -_MOST_ASIDES - 2 : -1]
+        turn = next((t for t in recent if (t.parent or t.was_swiped) and not self._is_aside(t)), None)
+        chat = []
+        while turn:
+            chat.append(turn)
+            turn = turn.parent
+        return chat[::-1]
+
+    def _is_aside(self, turn: Turn[Request]) -> bool:
+        """Whether prompts with this ending have come before, and no reply to one was ever kept."""
+        alike = [t for t in self._turns if t.messages[-2:] == turn.messages[-2:]]
+        parents = {t.parent for t in self._turns}
+        return len({t.parent for t in alike}) > 1 and parents.isdisjoint(alike)
