@@ -31,6 +31,8 @@ _OPTIONS = (
     "-DGGML_RPC=ON",
     "-DLLAMA_ALL_WARNINGS=OFF",
     *(f"-DLLAMA_BUILD_{part}=OFF" for part in _NOT_LOADED),
+    "-DLLAMA_BUILD_MTMD=ON",
+    "-DMTMD_VIDEO=OFF",
     # The libraries find each other wherever their folder is moved.
     "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
     f"-DCMAKE_INSTALL_RPATH={'@loader_path' if sys.platform == 'darwin' else '$ORIGIN'}",
@@ -80,7 +82,8 @@ def compile_into(target: Path, work: Path, cmake_args: str) -> None:
         generator = []
     _run([cmake, "-S", source, "-B", build, *generator, *_OPTIONS, *own])
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or cpu_quota() or os.cpu_count() or 1
-    _run([cmake, "--build", build, "--config", "Release", "--target", "llama", "--parallel", jobs])
+    # libmtmd needs the others, so they are built with it.
+    _run([cmake, "--build", build, "--config", "Release", "--target", "mtmd", "--parallel", jobs])
     binaries = build / "bin"
     move_into_place(binaries / "Release" if (binaries / "Release").is_dir() else binaries, target)
     shutil.rmtree(work, ignore_errors=True)

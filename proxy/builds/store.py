@@ -83,7 +83,8 @@ class BuildStore:
             file.unlink()
 
     def _compiled_folder(self, cmake_args: str) -> Path:
-        return self.folder / (f"source-{_digest(cmake_args)}" if cmake_args else "source")
+        # Folders named "source" hold earlier builds, which lack libmtmd.
+        return self.folder / (f"compiled-{_digest(cmake_args)}" if cmake_args else "compiled")
 
     def compiled(self, cmake_args: str = "") -> Path:
         target = self._compiled_folder(cmake_args)

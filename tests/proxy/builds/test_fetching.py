@@ -185,8 +185,8 @@ def test_with_no_connection_the_source_is_compiled_or_every_remedy_is_named(setu
     assert caplog.text.count("cannot be reached") == 1
 
     # The tests' own build was compiled by the same code.
-    (setup.folder / "source").symlink_to(llama_library())
-    assert setup.find(llama_mirror=offline) == setup.folder / "source"
+    (setup.folder / "compiled").symlink_to(llama_library())
+    assert setup.find(llama_mirror=offline) == setup.folder / "compiled"
     assert caplog.text.count("cannot be reached") == 1
 
 
