@@ -90,7 +90,7 @@ def moving() -> None:
             for n, block in enumerate(blocks)
         ]
         cache.store.entries.append(
-            Entry("", tokens, _MOVED, None, extents, {_MOVED: sample.checkpoints[size]})
+            Entry("", tokens, _MOVED, (), None, extents, {_MOVED: sample.checkpoints[size]})
         )
         prompt, seconds = np.concatenate([[7], tokens, np.full(40, 7)]).astype(np.int32), []
         for is_traced in (False, False, False, False, True):

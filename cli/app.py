@@ -32,7 +32,6 @@ _LACKING = {
     "reranking": ("/v1/rerank", "/v1/reranking"),
     "images": ("/v1/images/generations", "/sdapi/v1/txt2img", "/sdapi/v1/img2img"),
     "audio": ("/v1/audio/transcriptions", "/v1/audio/speech", "/api/extra/transcribe"),
-    "LoRA adapters": ("/lora-adapters",),
     "infill": ("/infill",),
 }
 

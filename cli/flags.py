@@ -142,6 +142,19 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument(
         "--mlock", action=switch, help="keep the system from paging the model out (off)"
     )
+    model.add_argument(
+        "--lora",
+        "--lora-scaled",
+        action="extend",
+        nargs="+",
+        metavar="FILE[:SCALE]",
+        help="LoRA adapters, which requests and characters may choose by their files' names",
+    )
+    model.add_argument(
+        "--lora-init-without-apply",
+        action="store_true",
+        help="apply an adapter only where a request or a character chooses it",
+    )
     gpu.add_argument(
         "--tensor-split",
         "-ts",

@@ -30,6 +30,9 @@ class ModelInfo:
     can_splice: bool = True
     # The file's general.sampling values, by the rest of their keys.
     sampling: tuple[tuple[str, str], ...] = ()
+    sees_pictures: bool = False
+    # Each LoRA adapter's name and configured scale.
+    adapters: tuple[tuple[str, float], ...] = ()
 
 
 @dataclass(frozen=True)

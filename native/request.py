@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
 from tapster.native.chat import RemoteChat
 from tapster.native.frozen import Frozen
+from tapster.native.pictures import Picture
 
 CacheMode = Literal["auto", "splice", "exact", "off"]
 SamplerName = Literal[
@@ -24,6 +25,11 @@ Phrase = Annotated[str, Field(min_length=1, max_length=4096)]
 STEP_SHARE = 0.25
 # Text, or a token id.
 Piece = str | Count
+# Each adapter by its name or its number, with its scale.
+AdapterChoices = Annotated[
+    tuple[tuple[Count | Annotated[str, Field(max_length=256)], Offset], ...], Field(max_length=256)
+]
+NO_ADAPTER = "none"
 
 
 class Sampling(Frozen):
@@ -123,6 +129,8 @@ class GenerationSettings(Frozen):
     cut_overflow: bool = False
     context_limit: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
     cache_mode: CacheMode | None = None
+    # With none named, the model's adapters have their configured scales.
+    lora: AdapterChoices = ()
 
     def usable(self, context: int) -> int:
         return min(context, self.context_limit or context)
@@ -138,6 +146,8 @@ class EngineRequest(GenerationSettings):
     """One reply to write. Its preset and its template have already been applied."""
 
     prompt: tuple[Piece, ...] = ()
+    # Each stands where the prompt or the chat holds its mark.
+    pictures: tuple[InstanceOf[Picture], ...] = ()
     # In place of the prompt, for a backend that `takes_messages`.
     chat: RemoteChat | None = None
     constraint: Constraint | None = None

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from tapster.native.adapters import AdapterFile
 from tapster.native.request import CacheMode
 
 
@@ -182,3 +183,4 @@ class EngineSpec:
     cache: CacheSettings = field(default_factory=CacheSettings)
     cache_folder: Path | None = None
     tokenizer: TokenizerFile | None = None
+    adapters: tuple[AdapterFile, ...] = ()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tapster.native.chat import Ending, Message, ToolUse
+from tapster.native.pictures import Picture
 from tapster.native.request import Constraint, Piece
 from tapster.presets.files.schema import AuthorsNote
 from tapster.presets.settings.values import RequestSettings
@@ -24,6 +25,8 @@ class Request:
     # It holds one of these two.
     prompt: tuple[Piece, ...] = ()
     messages: tuple[Message, ...] = ()
+    # Each stands where the text holds its mark.
+    pictures: tuple[Picture, ...] = ()
     model: str = ""
     # The API's defaults, with the values that the caller sent laid over them.
     settings: RequestSettings = field(default_factory=RequestSettings)

@@ -11,9 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, fi
 from pydantic_core import ErrorDetails
 
 from tapster.native.errors import StartupError
+from tapster.native.request import Offset
 from tapster.native.settings import CacheSettings, ModelSettings, Positive, Settings, Word, as_list
 from tapster.presets.families.chat_formats.named import NAMES
 from tapster.presets.files.schema import nearest, read_sampling
+from tapster.presets.settings import forms
 from tapster.proxy import llama_cpp_config
 
 
@@ -55,6 +57,24 @@ def _checked_sampling(table: dict[str, Any]) -> dict[str, Any]:
     return table
 
 
+class AdapterEntry(Settings):
+    path: str
+    name: Annotated[Key, Field(pattern="^[^:,]+$")] | None = None
+    scale: Offset = 1
+
+
+def _as_adapters(value: Any) -> Any:
+    """Each is a table, FILE or FILE:SCALE."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [
+        dict(zip(("path", "scale"), forms.scaled(item), strict=True))
+        if isinstance(item, str)
+        else item
+        for item in items
+        if str(item).strip()
+    ]
+
+
 class ModelEntry(ModelSettings):
     model: str | None = None
     alias: Key | None = None
@@ -63,6 +83,8 @@ class ModelEntry(ModelSettings):
     hf_pretrained_model_name_or_path: str | None = None
     hf_tokenizer_config_path: str | None = None
     chat_template_file: str | None = None
+    lora: Annotated[tuple[AdapterEntry, ...], BeforeValidator(_as_adapters)] = ()
+    lora_init_without_apply: bool = False
     defaults: Annotated[dict[str, Any], AfterValidator(_checked_sampling)] = Field(
         default_factory=dict
     )
@@ -193,16 +215,18 @@ def _read(path: Path) -> Config:
 
 def _relative_to(config: Config, folder: Path) -> Config:
     """A relative path in the file starts at the file, wherever Tapster is started."""
-    models = tuple(
-        entry.model_copy(
-            update={
-                key: str(folder / name)
-                for key in _PATH_KEYS
-                if (name := getattr(entry, key)) and os.path.exists(folder / name)
-            }
-        )
-        for entry in config.models
-    )
+
+    def beside(table: Settings, *keys: str) -> dict[str, Any]:
+        names = {key: name for key in keys if (name := getattr(table, key))}
+        return {
+            key: str(folder / name) for key, name in names.items() if os.path.exists(folder / name)
+        }
+
+    def moved(entry: ModelEntry) -> ModelEntry:
+        lora = tuple(adapter.model_copy(update=beside(adapter, "path")) for adapter in entry.lora)
+        return entry.model_copy(update=beside(entry, *_PATH_KEYS) | {"lora": lora})
+
+    models = tuple(map(moved, config.models))
     data_dir = folder / config.data_dir.expanduser()
     llama_dir = config.llama_dir and folder / config.llama_dir.expanduser()
     return config.model_copy(
@@ -221,6 +245,8 @@ def _explain_key(problem: ErrorDetails) -> str:
     where = ".".join(filter(None, (table, key))) or "the top level"
     if where == "models" and problem["type"] == "tuple_type":
         return "write [[models]], with two pairs of brackets, above each model."
+    if key == "lora" and problem["type"] in ("extra_forbidden", "missing"):
+        return "each table in lora has a path, and may have a name and a scale."
     if problem["type"] != "extra_forbidden":
         return f"{where}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}."
     homes: dict[str, type[Settings]] = {

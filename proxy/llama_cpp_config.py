@@ -50,6 +50,7 @@ _MODEL_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
         )
     },
     "yarn_ext_factor": ("yarn_ext_factor", lambda v: None if forms.number(v) < 0 else v),
+    "lora_path": ("lora", _as_is),
     "model_alias": ("alias", _as_is),
     "n_gpu_layers": ("gpu_layers", _as_is),
     "n_ctx": ("ctx_size", _if_positive),
@@ -77,7 +78,7 @@ _AS_TAPSTER_IS: dict[str, tuple[Any, ...]] = {
     "seed": (-1, "-1", 2**32 - 1),
 }
 # Going on without these would give other answers, or serve in the clear.
-_FATAL = ("lora_path", "lora_base", "kv_overrides", "ssl_keyfile", "ssl_certfile")
+_FATAL = ("lora_base", "kv_overrides", "ssl_keyfile", "ssl_certfile")
 
 
 def translate(text: str, path: Path) -> Json:

@@ -12,7 +12,8 @@ from tapster.presets.settings import forms
 from tapster.presets.settings.forms import Json
 
 # Keys that are flags of Tapster's own. `model` may also hold a list or an address.
-_OWN = ("host", "port", "threads", "device")
+_OWN = ("host", "port", "threads", "device", "lora")
+_PATHS = ("model", "chat_template_file", "lora")
 # Zero is a real choice for these, and for every other key it means that it is not set.
 _ZERO_COUNTS = ("--gpulayers",)
 # The launcher's notes to itself.
@@ -34,10 +35,13 @@ def read_kcpps(path: Path) -> Json:
         flags |= translate(given)
     except StartupError as error:
         raise StartupError(f"{path}: {error}") from error
-    for key in ("model", "chat_template_file"):
-        if key in flags and os.path.exists(beside := path.parent / str(flags[key])):
-            flags[key] = str(beside)
-    return flags
+    return flags | {key: _beside(path, flags[key]) for key in _PATHS if key in flags}
+
+
+def _beside(path: Path, value: object) -> object:
+    if isinstance(value, list):
+        return [_beside(path, item) for item in value if item]
+    return str(file) if os.path.exists(file := path.parent / str(value)) else value
 
 
 def _number(text: str) -> float:

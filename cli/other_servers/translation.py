@@ -1,6 +1,8 @@
 """Turns other servers' flags into Tapster's, and says what becomes of the rest."""
 
 import logging
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,6 +89,9 @@ def settle(flags: Json) -> Json:
         flags["model"] = f"{repo.partition(':')[0]}:{file}" if file else repo
     if (budget := flags.pop("reasoning_budget", None)) is not None:
         flags = merged(flags, {"defaults": {"reasoning_budget": budget}})
+    scale = flags.pop("lora_scale", None)
+    if "lora" in flags:
+        flags["lora"] = _adapters(flags["lora"], scale)
     if flags.pop("unfitted", False):
         flags.setdefault("gpu_layers", "all")
     if flags.pop("autofit", False):
@@ -97,3 +102,16 @@ def settle(flags: Json) -> Json:
         if not flags.get("tensor_split"):
             flags["split_mode"] = "none"
     return flags
+
+
+def _adapters(value: Any, kobold_scale: object) -> list[Any]:
+    """llama-server puts commas between files, and used to take a scale as the next word."""
+    adapters: list[str] = []
+    for word in map(str, value if isinstance(value, list) else [value]):
+        if adapters and re.fullmatch(r"[-+]?[0-9.]+", word):
+            adapters[-1] += f":{word}"
+        else:
+            adapters += [word] if os.path.exists(word) else word.split(",")
+    if kobold_scale is None:
+        return adapters
+    return [{"path": path, "scale": kobold_scale} for path in adapters]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Block, RamBlock, clip, gaps
 from tapster.native.cache.checkpoints import EDGE_MARGIN, REPLY_STEP
@@ -36,11 +37,18 @@ class Cache:
         self.capacity = capacity
 
     def open(
-        self, prompt: Tokens, owner: str, room: int, *, reuse: bool, rules: SpliceRules
+        self,
+        prompt: Tokens,
+        owner: str,
+        room: int,
+        *,
+        reuse: bool,
+        rules: SpliceRules,
+        adapters: Adapters = (),
     ) -> Lease:
         """Starts a lease that may use `room` cells, which the prompt must fit in."""
-        plan, runs = self._plan(prompt, owner, room, rules) if reuse else (Plan(), [])
-        lease = Lease(prompt, owner, self.capacity)
+        lease = Lease(prompt, owner, self.capacity, adapters)
+        plan, runs = self._plan(prompt, lease.entry, room, rules) if reuse else (Plan(), [])
         if self.pool.has_checkpoints:
             lease.entry.edges = {edge - EDGE_MARGIN for edge in plan.edges if edge > SHORTEST_RUN}
             lease.checkpoints_due = self.pool.checkpoints_due(prompt) | lease.entry.edges
@@ -54,11 +62,11 @@ class Cache:
         lease.no_splice_reason = plan.no_splice_reason
         return lease
 
-    def _plan(self, prompt: Tokens, owner: str, room: int, rules: SpliceRules) -> tuple[Plan, Runs]:
+    def _plan(self, prompt: Tokens, new: Entry, room: int, rules: SpliceRules) -> tuple[Plan, Runs]:
         while True:
             stored = [
                 (entry, tier)
-                for entry, tier in self.store.owned_by(owner)
+                for entry, tier in self.store.alike(new.owner, new.adapters)
                 if self.pool.cells_to_load(entry) <= room
             ]
             plan = plan_reuse(prompt, [self._as_source(*placed) for placed in stored], rules)
@@ -291,7 +299,7 @@ class Cache:
         if entry.sequence is not None:
             self._save(entry)
         length = self.pool.cells_to_heal_from(entry)
-        lease = Lease(entry.tokens, entry.owner, self.capacity)
+        lease = Lease(entry.tokens, entry.owner, self.capacity, entry.adapters)
         lease.sources = [entry]
         self._load(lease, [(Run(0, 0, 0, length), entry)] if length else [], self.capacity)
         if entry.sequence is not None:

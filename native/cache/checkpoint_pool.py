@@ -19,7 +19,7 @@ from tapster.native.cache.lease import Lease, StagedRun
 from tapster.native.cache.plan import Ends, Run, last_end
 from tapster.native.cache.pool import BLOCK_CELLS, Pool
 from tapster.native.errors import EngineError
-from tapster.native.libllama.context import Context, Slice
+from tapster.native.libllama.context import Context
 from tapster.native.libllama.vocabulary import Vocabulary
 
 
@@ -113,7 +113,9 @@ class CheckpointPool(Pool):
 
     def copy_of(self, entry: Entry, length: int) -> Entry:
         self.save(entry, 0, length)
-        copy = Entry(entry.owner, entry.tokens[:length].copy(), min(entry.exact, length))
+        copy = Entry(
+            entry.owner, entry.tokens[:length].copy(), min(entry.exact, length), entry.adapters
+        )
         _take_over(copy, _staged(Run(0, 0, 0, length), entry))
         return copy
 
@@ -218,7 +220,7 @@ class CheckpointPool(Pool):
         assert entry.sequence is not None and entry.healed_cells == entry.exact
         start = entry.exact
         end = min([stop, *(at for at in entry.checkpoints if at > start)])
-        part = Slice(entry.sequence, start, entry.tokens[start:end], wants_logits and end == stop)
+        part = entry.slice(start, end, wants_logits=wants_logits and end == stop)
         is_done, logits = self.context.decode_unless(part, interrupted)
         if not is_done:
             # Half a step cannot be taken out of the state, and all else has been saved.

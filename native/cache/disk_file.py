@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from tapster.native.adapters import Adapters
 from tapster.native.cache.blocks import Block, Extent, RamBlock
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.file_names import PARTIAL_SUFFIX
@@ -30,6 +31,7 @@ class Header(BaseModel):
     owner: str
     tokens: list[int]
     exact: int
+    adapters: Adapters = ()
     block_sizes: list[int]
     # start, stop, origin and block number
     extents: list[tuple[int, int, int, int]]
@@ -57,6 +59,7 @@ def describe(entry: Entry, fingerprint: str) -> tuple[Header, list[Block]]:
         owner=entry.owner,
         tokens=entry.tokens.tolist(),
         exact=entry.exact,
+        adapters=entry.adapters,
         block_sizes=[block.size for block in numbers],
         extents=[(e.start, e.stop, e.origin, numbers[e.block]) for e in entry.extents],
         window=[(e.start, e.stop, e.origin, numbers[e.block]) for e in entry.window],
@@ -71,6 +74,7 @@ def entry_in(path: Path, header: Header, writing: Future[None] | None = None) ->
         header.owner,
         np.array(header.tokens, np.int32),
         header.exact,
+        header.adapters,
         extents=[
             Extent(start, stop, origin, blocks[n]) for start, stop, origin, n in header.extents
         ],

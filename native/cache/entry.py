@@ -4,10 +4,12 @@ import time
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
 from tapster.native.cache.audit import SplicedReply
 from tapster.native.cache.blocks import Block, Extent, gaps
 from tapster.native.cache.matching import Hashes, anchors_of
+from tapster.native.libllama.context import Slice
 
 
 @dataclass(eq=False)
@@ -16,6 +18,7 @@ class Entry:
     tokens: Tokens
     # This many leading tokens hold what a cold evaluation would give.
     exact: int = 0
+    adapters: Adapters = ()
     # Set while the cells are in the pool.
     sequence: int | None = None
     extents: list[Extent] = field(default_factory=list)
@@ -41,6 +44,14 @@ class Entry:
     def anchors(self) -> Hashes:
         """Read only once the tokens are final."""
         return anchors_of(self.tokens)
+
+    def is_like(self, owner: str, adapters: Adapters) -> bool:
+        """Whether such a request may use its cells."""
+        return self.owner == owner and self.adapters == adapters
+
+    def slice(self, start: int, stop: int, *, wants_logits: bool = False) -> Slice:
+        assert self.sequence is not None
+        return Slice(self.sequence, start, self.tokens[start:stop], wants_logits, self.adapters)
 
     @property
     def blocks(self) -> set[Block]:

@@ -57,6 +57,6 @@ class Healer:
 
 def _goes_the_same_way(later: Entry, entry: Entry) -> bool:
     """Whether they agree up to the first moved run, as two turns of one speaker do."""
-    return later.owner == entry.owner and (
+    return later.is_like(entry.owner, entry.adapters) and (
         shared_prefix_length(later.tokens, entry.tokens) + LATE_SEAM >= entry.first_moved
     )

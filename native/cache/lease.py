@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Block, Extent
 from tapster.native.cache.entry import Entry
@@ -25,11 +26,11 @@ class StagedRun:
 
 
 class Lease:
-    def __init__(self, prompt: Tokens, owner: str, context: int) -> None:
+    def __init__(self, prompt: Tokens, owner: str, context: int, adapters: Adapters = ()) -> None:
         self._goal = np.empty(context, np.int32)
         self._goal[: len(prompt)] = prompt
         self.goal_length = self.prompt_length = len(prompt)
-        self.entry = Entry(owner, self._goal[:0])
+        self.entry = Entry(owner, self._goal[:0], adapters=adapters)
         self.prompt_is_read = False
         # Whether the reply may take tokens back.
         self.rewinds = False
@@ -65,8 +66,11 @@ class Lease:
         self.entry.tokens = self._goal[:length]
 
     def next_token(self) -> Slice:
-        start = self.length
-        return Slice(self.sequence, start, self._goal[start : start + 1], wants_logits=True)
+        return self._slice(self.length + 1, wants_logits=True)
+
+    def _slice(self, stop: int, *, wants_logits: bool) -> Slice:
+        tokens = self._goal[self.length : stop]
+        return Slice(self.sequence, self.length, tokens, wants_logits, self.entry.adapters)
 
     def next_slice(self, most: int, *, last_apart: bool) -> Slice:
         """A last token in a step of its own makes a send and its swipe round alike."""
@@ -77,4 +81,4 @@ class Lease:
         if self.staged:
             stops.append(self.staged[0].start)
         stop = min(stops)
-        return Slice(self.sequence, start, self._goal[start:stop], wants_logits=stop == end)
+        return self._slice(stop, wants_logits=stop == end)

@@ -38,7 +38,7 @@ class SnapshotPool(Pool):
             entry.extents = [Extent(0, len(entry.tokens), 0, block)]
 
     def copy_of(self, entry: Entry, length: int) -> Entry:
-        copy = Entry(entry.owner, entry.tokens.copy(), entry.exact, entry.sequence)
+        copy = Entry(entry.owner, entry.tokens.copy(), entry.exact, entry.adapters, entry.sequence)
         self.save(copy, 0, length)
         copy.sequence, copy.checkpoints = None, dict(entry.checkpoints)
         return copy

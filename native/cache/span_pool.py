@@ -9,7 +9,7 @@ from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease, StagedRun
 from tapster.native.cache.plan import Run
 from tapster.native.cache.pool import BLOCK_CELLS, Pool
-from tapster.native.libllama.context import Context, Slice
+from tapster.native.libllama.context import Context
 
 
 def sequences_needed(parallel: int) -> int:
@@ -49,7 +49,7 @@ class SpanPool(Pool):
     def copy_of(self, entry: Entry, length: int) -> Entry:
         self.save(entry, 0, length)
         tokens, extents = entry.tokens[:length].copy(), clip(entry.extents, 0, length)
-        return Entry(entry.owner, tokens, min(entry.exact, length), extents=extents)
+        return Entry(entry.owner, tokens, min(entry.exact, length), entry.adapters, extents=extents)
 
     def cells_to_load(self, source: Entry) -> int:
         return 0
@@ -134,7 +134,7 @@ class SpanPool(Pool):
         end = min(stop, start + BLOCK_CELLS)
         # The slice's old cells wait with the rest, in the spare room, until the new ones exist.
         self.context.hand_over(entry.sequence, self._scratch, start)
-        part = Slice(entry.sequence, start, entry.tokens[start:end], wants_logits and end == stop)
+        part = entry.slice(start, end, wants_logits=wants_logits and end == stop)
         is_done, logits = self.context.decode_unless(part, interrupted)
         if is_done:
             self.context.remove(self._scratch, start, end)

@@ -2,6 +2,7 @@
 
 import time
 
+from tapster.native.adapters import Adapters
 from tapster.native.arrays import shared_prefix_length
 from tapster.native.cache.disk import SUPERSEDED_KEPT, Disk
 from tapster.native.cache.entry import Entry
@@ -39,12 +40,12 @@ class Store:
         placed += [(e, Tier.RAM if e.sequence is None else Tier.POOL) for e in self.entries]
         return placed[::-1]
 
-    def owned_by(self, owner: str) -> list[tuple[Entry, Tier]]:
-        return [(entry, tier) for entry, tier in self.placed() if entry.owner == owner]
+    def alike(self, owner: str, adapters: Adapters) -> list[tuple[Entry, Tier]]:
+        return [(entry, tier) for entry, tier in self.placed() if entry.is_like(owner, adapters)]
 
     def add(self, entry: Entry) -> None:
         index, entry.last_used = WindowIndex(entry.tokens), time.time_ns()
-        for older, tier in self.owned_by(entry.owner):
+        for older, tier in self.alike(entry.owner, entry.adapters):
             older.superseded |= index.share_found(older.anchors) >= SUPERSEDING_SHARE
             if tier is Tier.RAM and (_contains(entry, older) or _replaces_warmup(entry, older)):
                 self.entries.remove(older)

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
+from tapster.native.adapters import adapters_in_force
 from tapster.native.backend import CachedChat, ModelInfo, ReportProgress
 from tapster.native.cache.healing import Healer
 from tapster.native.engine.idle_work import IdleWork
@@ -52,7 +53,7 @@ class Engine:
         """Returns once the model is loaded, or raises `StartupError`."""
         # None asks the thread to end.
         self._inbox: queue.SimpleQueue[Job | _Forget | None] = queue.SimpleQueue()
-        self._closed = False
+        self._closed, self._adapter_files = False, spec.adapters
         loading: Future[Loaded] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(spec, report, loading), name="tapster-engine", daemon=True
@@ -76,6 +77,7 @@ class Engine:
             sampling=loaded.sampling,
             cache_mode=spec.cache.mode,
             can_splice=loaded.splice_ban is None,
+            adapters=tuple((file.name, file.scale) for file in spec.adapters),
         )
 
     def _run(self, spec: EngineSpec, report: ReportProgress, loading: Future[Loaded]) -> None:
@@ -140,7 +142,14 @@ class Engine:
             raise Unavailable(SHUTTING_DOWN)
         # With the cache off, a rarer cut would save nothing.
         in_steps = self._policy.mode(request) != "off" and bool(self._policy.ban(request))
-        job = Job(request, self._vocabulary, self.info.context, events, cuts_in_steps=in_steps)
+        job = Job(
+            request,
+            self._vocabulary,
+            self.info.context,
+            events,
+            cuts_in_steps=in_steps,
+            adapters=adapters_in_force(request.lora, self._adapter_files),
+        )
         self._inbox.put(job)
         return job
 

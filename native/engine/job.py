@@ -3,6 +3,7 @@
 import time
 from collections import deque
 
+from tapster.native.adapters import Adapters
 from tapster.native.arrays import Logits
 from tapster.native.cache.audit import AUDITED_TOKENS, Prediction, SplicedReply
 from tapster.native.cache.lease import Lease
@@ -41,10 +42,11 @@ class Job:
         events: EventSink,
         *,
         cuts_in_steps: bool = False,
+        adapters: Adapters = (),
     ) -> None:
         """Raises `RequestError` for a request that the model cannot take."""
         self.request = request
-        self.events = events
+        self.events, self.adapters = events, adapters
         self.prompt = fit_prompt(request, vocabulary, context, in_steps=cuts_in_steps)
         thinking, self._grammar = request.thinking, None
         if request.constraint:

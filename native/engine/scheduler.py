@@ -96,6 +96,9 @@ class Scheduler:
         for job in sorted(self.waiting, key=lambda job: job.request.is_warmup):
             if len(self.running) >= (1 if job.request.is_warmup else self._parallel):
                 return
+            # A batch has one set of adapters, and a switch costs too much to make at every step.
+            if any(other.adapters != job.adapters for other in self.running):
+                return
             if self._awaits_shared_prefix(job):
                 continue
             room = self._free_cells()
@@ -141,6 +144,7 @@ class Scheduler:
             room,
             reuse=self._reuses(job),
             rules=self._policy.rules(job.request),
+            adapters=job.adapters,
         )
         job.begin(lease, admitted)
         return lease

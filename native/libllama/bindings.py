@@ -226,6 +226,10 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_model_is_hybrid": (c_bool, c_void_p),
     "llama_model_is_recurrent": (c_bool, c_void_p),
     "llama_model_get_vocab": (c_void_p, c_void_p),
+    # LoRA adapters, which are freed with their model
+    "llama_adapter_lora_init": (c_void_p, c_void_p, c_char_p),
+    "llama_adapter_get_alora_n_invocation_tokens": (c_uint64, c_void_p),
+    "llama_set_adapters_lora": (c_int32, c_void_p, c_void_p, c_size_t, c_void_p),
     # Vocabularies
     "llama_vocab_type": (c_int, c_void_p),
     "llama_vocab_n_tokens": (c_int32, c_void_p),

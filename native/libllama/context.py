@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tapster.native.adapters import Adapters
 from tapster.native.arrays import Bytes, Logits, Tokens
 from tapster.native.errors import EngineError, RestoreFailed, StartupError
 from tapster.native.libllama import bindings, breakdown
@@ -35,6 +36,8 @@ class Slice:
     position: int
     tokens: Tokens
     wants_logits: bool = False
+    # All slices of a batch have the same.
+    adapters: Adapters = ()
 
 
 def _parameters(settings: ModelSettings, cells: int, sequences: int) -> Any:
@@ -92,6 +95,8 @@ class Context:
         self.batch_size: int = api.llama_n_batch(self._handle)
         self._memory = api.llama_get_memory(self._handle)
         self._vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model.handle))
+        self._model = model
+        self._adapters: Adapters = ()
         self._make_batch()
 
     def _make_batch(self) -> None:
@@ -143,6 +148,8 @@ class Context:
         return True, None if row is None else self._logits(row)
 
     def _run(self, slices: Sequence[Slice]) -> tuple[int, list[int | None]]:
+        (adapters,) = {part.adapters for part in slices}
+        self._switch_to(adapters)
         last, filler = slices[-1], 0
         depth = last.position + len(last.tokens)
         if self.padding and not last.wants_logits:
@@ -159,6 +166,15 @@ class Context:
         for part in slices:
             self._pin(part.sequence, part.position)
         return code, rows
+
+    def _switch_to(self, adapters: Adapters) -> None:
+        if adapters != self._adapters:
+            handles = np.array([self._model.adapters[number] for number, _ in adapters], np.uintp)
+            scales = np.array([scale for _, scale in adapters], np.float32)
+            api.llama_set_adapters_lora(
+                self._handle, handles.ctypes.data, len(adapters), scales.ctypes.data
+            )
+            self._adapters = adapters
 
     def _fill(self, slices: Sequence[Slice]) -> list[int | None]:
         end = 0

@@ -111,6 +111,18 @@ class Model:
         self.handle = api.llama_model_load_from_file(str(path).encode(), params)
         if not self.handle:
             raise _explain(path, take_errors())
+        self.adapters: list[int] = []
+
+    def load_adapter(self, path: Path) -> None:
+        handle = api.llama_adapter_lora_init(self.handle, str(path).encode())
+        if not handle:
+            raise StartupError(
+                f"The adapter {path} did not load: {take_errors()}. It must be a LoRA in GGUF "
+                "form, made for this model."
+            )
+        if api.llama_adapter_get_alora_n_invocation_tokens(handle):
+            raise StartupError(f"{path} is an activated LoRA, which Tapster does not support.")
+        self.adapters.append(handle)
 
     def close(self) -> None:
         api.llama_model_free(self.handle)

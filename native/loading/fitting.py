@@ -125,10 +125,14 @@ class Fitter:
 
     def _budget(self) -> Budget:
         margins = _for_each(self.settings.fit_target or (0,), self._gpus)
-        gpus = tuple(
-            max(0, free - margin) for free, margin in zip(self._free, margins, strict=True)
-        )
-        return Budget(gpus, hardware.free_ram() - cache_ram_budget(self._spec.cache) - _RAM_MARGIN)
+        # llama.cpp does not measure adapters. They go where the layers go.
+        adapters = sum(adapter.path.stat().st_size for adapter in self._spec.adapters)
+        gpus = [
+            free - margin - adapters * free // max(1, sum(self._free))
+            for free, margin in zip(self._free, margins, strict=True)
+        ]
+        ram = hardware.free_ram() - cache_ram_budget(self._spec.cache) - _RAM_MARGIN
+        return Budget(tuple(max(0, room) for room in gpus), ram - (0 if gpus else adapters))
 
     def describe(self, placement: Placement, use: MemoryUse | None) -> Fit:
         names = tuple(f"{gpu.name} ({gpu.description})" for gpu in self._gpus)

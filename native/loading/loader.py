@@ -57,6 +57,7 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     gpus = choose_gpus(spec.settings)
     fitter = Fitter(spec, outline, gpus)
     identity = file_identity(spec.path)
+    identity += tuple(file_identity(adapter.path) for adapter in spec.adapters)
     placement, model, context = _load_weights(spec, fitter, cleanup, report)
     use = None
     with suppress(Unmeasurable):
@@ -93,6 +94,8 @@ def _load_weights(
         try:
             with ExitStack() as attempt:
                 model, context = allocate(spec.path, fitter.weights(placement), attempt, report)
+                for adapter in spec.adapters:
+                    model.load_adapter(adapter.path)
                 # Pages the weights in, which the first request would otherwise wait for.
                 context.decode([Slice(0, 0, np.zeros(2, np.int32), wants_logits=True)])
                 context.clear()

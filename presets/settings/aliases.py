@@ -51,6 +51,7 @@ ALIASES: dict[str, dict[str, Form]] = {
         "n_probs": lambda value: integer(value) or None,
     },
     "cache_mode": {"cache_mode": lambda value: forms.text(value).lower()},
+    "lora": {"lora": forms.adapters},
     "temperature": _named(number, "temperature"),
     "dynatemp_range": _named(forms.distance, "dynatemp_range"),
     "dynatemp_exponent": _named(number, "dynatemp_exponent"),

@@ -1,17 +1,19 @@
 """Converts the forms in which a setting arrives. Each function raises ValueError on a bad one."""
 
 import json
+import re
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from tapster.native.request import Piece
+from tapster.native.request import NO_ADAPTER, Piece
 
 Json = dict[str, Any]
 
 _INTEGER, _NUMBER, _SWITCH = TypeAdapter(int), TypeAdapter(float), TypeAdapter(bool)
 _SEEDS = 2**32 - 1
 _LAST_ID = 2**31 - 1
+_SCALED = re.compile(r"(.+):\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))", re.DOTALL)
 
 
 def number(value: Any) -> float:
@@ -142,6 +144,37 @@ def _biased(value: Any) -> Piece:
     if isinstance(value, str):
         return value
     return integer(value) if 0 <= integer(value) <= _LAST_ID else _LAST_ID
+
+
+def scaled(value: str) -> tuple[str, float]:
+    """NAME, or NAME:SCALE."""
+    found = _SCALED.fullmatch(value.strip())
+    return (found[1].strip(), float(found[2])) if found else (value.strip(), 1)
+
+
+def adapters(value: Any) -> list[tuple[str | int, float]]:
+    """A name with or without its scale, a table of them, or a list of names and such tables."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [choice for item in items for choice in _adapters(item)]
+
+
+def _adapters(item: Any) -> list[tuple[str | int, float]]:
+    match item:
+        case str():
+            pairs = map(scaled, filter(str.strip, item.split(",")))
+            return [(NO_ADAPTER if name.lower() == NO_ADAPTER else name, s) for name, s in pairs]
+        case {"name": name}:
+            return [(text(name).strip(), number(item.get("scale", 1)))]
+        # llama-server's form.
+        case {"id": id_}:
+            return [(integer(id_), number(item.get("scale", 1)))]
+        case {"path": _}:
+            raise ValueError("names an adapter that the model was started with, and never a path")
+        case dict():
+            return [(name.strip(), number(scale)) for name, scale in item.items()]
+        case [str(name), scale]:
+            return [(name, number(scale))]
+    raise ValueError('must name adapters, as "pirate" or ["pirate:0.5"] does')
 
 
 def _piece(value: Any) -> Piece:

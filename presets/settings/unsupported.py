@@ -11,7 +11,6 @@ REFUSED: dict[str, dict[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("images", "image_data", "audio"), EMPTY),
         "modalities": (*EMPTY, ["text"]),
     },
-    "LoRA adapters": {"lora": EMPTY},
     "this field": {
         **dict.fromkeys(("suffix", "n_indent", "reasoning_budget_message"), EMPTY),
         "post_sampling_probs": EMPTY,

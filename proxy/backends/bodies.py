@@ -94,7 +94,7 @@ def _settings(request: EngineRequest, kind: ServerKind, context: int) -> Json:
         values["retains_grammar"] = True
         if "retains_grammar" not in kind.settings:
             report("grammar_retain_state")
-    body: Json = {}
+    body = _adapters(request, kind)
     for name, value in values.items():
         if rule := kind.settings.get(name):
             body |= _converted(rule, value, facts)
@@ -117,6 +117,22 @@ def _settings(request: EngineRequest, kind: ServerKind, context: int) -> Json:
             raise RequestError(f"the backend, {kind.title}, cannot enforce this", constraint.field)
         body |= _converted(rule, constraint.source, facts)
     return body
+
+
+def _adapters(request: EngineRequest, kind: ServerKind) -> Json:
+    if not request.lora:
+        return {}
+    choices = [
+        {"id" if isinstance(adapter, int) else "name": adapter, "scale": scale}
+        for adapter, scale in request.lora
+    ]
+    if kind.name == "tapster":
+        return {"lora": choices}
+    if kind.name != "llama-server":
+        raise RequestError(f"the backend, {kind.title}, cannot choose adapters", "lora")
+    if any("name" in choice for choice in choices):
+        raise RequestError('llama-server knows its adapters by number: send [{"id": 0}]', "lora")
+    return {"lora": choices}
 
 
 def _marker_tags(thinking: Thinking) -> tuple[str, ...]:

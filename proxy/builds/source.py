@@ -83,7 +83,8 @@ def compile_into(target: Path, work: Path, cmake_args: str) -> None:
     _run([cmake, "-S", source, "-B", build, *generator, *_OPTIONS, *own])
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or cpu_quota() or os.cpu_count() or 1
     # libmtmd needs the others, so they are built with it.
-    _run([cmake, "--build", build, "--config", "Release", "--target", "mtmd", "--parallel", jobs])
+    last = "llama" if "-DLLAMA_BUILD_MTMD=OFF" in own else "mtmd"
+    _run([cmake, "--build", build, "--config", "Release", "--target", last, "--parallel", jobs])
     binaries = build / "bin"
     move_into_place(binaries / "Release" if (binaries / "Release").is_dir() else binaries, target)
     shutil.rmtree(work, ignore_errors=True)

@@ -14,6 +14,7 @@ from tapster.proxy.dialects.openai_shapes import FINGERPRINT
 from tapster.proxy.dialects.reading import read_chat, read_without_echo
 from tapster.proxy.http.body import read_body
 from tapster.proxy.http.delivery import Delivery
+from tapster.proxy.http.errors import HttpError
 from tapster.proxy.serving.service import Service
 
 
@@ -31,6 +32,7 @@ class LlamaCppApi:
             Route("/health", self._health),
             Route("/props", self._props),
             Route("/slots", self._slots),
+            Route("/lora-adapters", self._adapters, methods=["GET", "POST"]),
             Route("/completion", self._complete, methods=["POST"]),
             Route("/tokenize", self._tokenize, methods=["POST"]),
             Route("/detokenize", self._detokenize, methods=["POST"]),
@@ -64,6 +66,19 @@ class LlamaCppApi:
             [
                 {"id": number, "n_ctx": info.context, "is_processing": number < writing}
                 for number in range(info.parallel)
+            ]
+        )
+
+    async def _adapters(self, http: HttpRequest) -> Response:
+        if http.method == "POST":
+            raise HttpError(
+                501, "Tapster has no scales to set for everyone. Send lora in a request."
+            )
+        adapters = (await self._service.latest_model()).info.adapters
+        return JSONResponse(
+            [
+                {"id": number, "name": name, "path": name, "scale": scale}
+                for number, (name, scale) in enumerate(adapters)
             ]
         )
 

@@ -16,6 +16,7 @@ from tapster.native.settings import EngineSpec, ModelSettings
 from tapster.proxy.builds.choice import find_library
 from tapster.proxy.config import Config, ModelEntry
 from tapster.proxy.models.files import gguf_names
+from tapster.proxy.models.files.adapters import locate_adapters
 from tapster.proxy.models.files.locate import locate_model
 from tapster.proxy.models.files.other_tokenizer import OtherTokenizer, locate_tokenizer
 
@@ -94,6 +95,7 @@ class LocalSource:
             config.cache,
             self._cache_folder,
             self._tokenizer.file,
+            locate_adapters(entry, config.data_dir / "models"),
         )
 
     async def dry_run(self) -> Fit:

@@ -17,6 +17,7 @@ _LOCAL_KEYS = {
         "hf_pretrained_model_name_or_path",
         "hf_tokenizer_config_path",
         "chat_template_file",
+        "lora",
     ),
 }
 

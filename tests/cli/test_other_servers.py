@@ -92,7 +92,7 @@ def test_flags_with_no_effect_share_one_notice_that_repeats_no_value(caplog):
 @pytest.mark.parametrize(
     "line",
     [
-        "--lora a.gguf",
+        "--control-vector a.gguf",
         "--ssl-key-file k",
         "--ssl c k",
         "--grammar x",
@@ -175,7 +175,7 @@ def test_a_launcher_files_whole_numbers_may_have_a_point(tmp_path):
     ("text", "said"),
     [
         (json.dumps(KCPPS | {"model_param": ""}), "names no model"),
-        (json.dumps(KCPPS | {"lora": ["voice.gguf"]}), "does not support --lora"),
+        (json.dumps(KCPPS | {"overridekv": "a=int:1"}), "does not support --overridekv"),
         (json.dumps(KCPPS | {"gpulayers": "many"}), "--gpulayers"),
         ("[1]", "not a usable KoboldCpp file"),
     ],

@@ -61,7 +61,7 @@ def test_their_file_is_read_and_the_keys_without_effect_are_named(tmp_path, capl
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [
-        ({"lora_path": "x"}, "lora_path"),
+        ({"lora_base": "x"}, "lora_base"),
         ({"n_ctx": "big"}, "n_ctx"),
         ({"rope_freq_scale": float("nan")}, "rope_freq_scale"),
         ({"chat_format": "llava-1-5"}, "no chat format"),

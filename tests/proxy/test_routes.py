@@ -235,7 +235,6 @@ def test_a_reply_that_reaches_the_contexts_end_finishes_with_length(server):
         ("sampler_order", [9]),
         ("cache_mode", "fast"),
         ("grammar", "root ::= x"),
-        ("lora", [{"id": 0, "scale": 1}]),
         ("images", ["AAAA"]),
         ("n", 0),
     ],

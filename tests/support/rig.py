@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tapster.native.adapters import AdapterFile, adapters_in_force
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.healing import Healer
 from tapster.native.engine.engine import assemble
@@ -74,6 +75,7 @@ class Rig(ExitStack):
         cache: dict | None = None,
         folder: Path | None = None,
         tokenizer: TokenizerFile | None = None,
+        adapters: tuple[AdapterFile, ...] = (),
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -85,7 +87,9 @@ class Rig(ExitStack):
             CacheSettings(**{"noticed_seconds": 0, **(cache or {})}),
             folder,
             tokenizer,
+            adapters,
         )
+        self._adapter_files = adapters
         loaded = load(spec, self)
         self.cache, self.vocabulary, self.fit = loaded.cache, loaded.vocabulary, loaded.fit
         self.scheduler, self._idle_work, _ = assemble(loaded, spec, lambda: False)
@@ -110,7 +114,11 @@ class Rig(ExitStack):
             **{"stop_at_eos": False, **fields},
         )
         capacity = self.cache.capacity
-        reply = Reply(lambda events: Job(request, self.vocabulary, capacity, events), forced)
+        adapters = adapters_in_force(request.lora, self._adapter_files)
+        reply = Reply(
+            lambda events: Job(request, self.vocabulary, capacity, events, adapters=adapters),
+            forced,
+        )
         self._idle_work.give_way()
         self.scheduler.waiting.append(reply.job)
         return reply

@@ -207,7 +207,7 @@ def test_a_build_of_ones_own_comes_before_any_download(setup, real, tmp_path, mo
     assert setup.find(llama_dir=tmp_path / "clone") == tmp_path / "clone/build/bin"
     monkeypatch.setenv("CMAKE_ARGS", "-DGGML_HIP=ON")
     assert (
-        setup.find().name.startswith("source-")
+        setup.find().name.startswith("compiled-")
         and (tmp_path / "options").read_text() == "-DGGML_HIP=ON"
     )
     (site / "llama_cpp_python-0.3.38.dist-info").mkdir()
