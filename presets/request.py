@@ -5,19 +5,8 @@ from dataclasses import dataclass, field
 from tapster.native.chat import Ending, Message, ToolUse
 from tapster.native.pictures import Picture
 from tapster.native.request import Constraint, Piece
-from tapster.presets.files.schema import AuthorsNote
+from tapster.presets.chat_setup import ChatSetup as ChatSetup
 from tapster.presets.settings.values import RequestSettings
-
-
-@dataclass(frozen=True)
-class ChatSetup:
-    """What the chat page knows, and another frontend would leave to be read from its messages."""
-
-    character: str
-    user: str = ""
-    persona: str = ""
-    note: AuthorsNote | None = None
-    impersonates: bool = False
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,9 @@ class OpenAiApi:
         ]
         stems = await asyncio.to_thread(self._service.library.selectable_characters)
         characters = [models[0] | {"id": MODEL_PREFIX + stem} for stem in sorted(stems)]
-        return JSONResponse({"object": "list", "data": [*models, *characters]})
+        # SillyTavern sorts the list and picks the first, which should not be some character.
+        usual = [models[0] | {"id": "auto"}] if characters else []
+        return JSONResponse({"object": "list", "data": [*models, *characters, *usual]})
 
     async def _model(self, http: HttpRequest) -> Response:
         return JSONResponse(self._description(self._service.model_state(http.path_params["name"])))

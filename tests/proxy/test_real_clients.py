@@ -63,7 +63,11 @@ def test_openai_text_models_and_errors(client):
     )
 
     assert streamed == client.completions.create(**settings).choices[0].text == " 5, 6, "
-    assert [model.id for model in client.models.list()] == ["smol", "character/pell-hartwick"]
+    assert [model.id for model in client.models.list()] == [
+        "smol",
+        "character/pell-hartwick",
+        "auto",
+    ]
     with pytest.raises(openai.BadRequestError) as refused:
         client.completions.create(model="x", prompt="word " * 3000)
     assert refused.value.code == "context_length_exceeded"
