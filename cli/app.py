@@ -12,6 +12,7 @@ from tapster.native.errors import TapsterError
 from tapster.proxy.config import Config
 from tapster.proxy.dialects.anthropic import MESSAGES
 from tapster.proxy.dialects.blocks import BlockApi
+from tapster.proxy.dialects.embeddings import embedding_routes
 from tapster.proxy.dialects.kobold import KoboldApi
 from tapster.proxy.dialects.llamacpp import LlamaCppApi
 from tapster.proxy.dialects.open_requests import OpenRequests
@@ -23,14 +24,13 @@ from tapster.proxy.http.errors import HttpError, Problem
 from tapster.proxy.http.inspection import last_prompt_route
 from tapster.proxy.http.keys import Keys
 from tapster.proxy.http.metrics import metrics_route
+from tapster.proxy.serving.embedders import Embedders
 from tapster.proxy.serving.service import Service
 from tapster.webui import rendering
 from tapster.webui.site import Site
 
 _LACKING = {
-    "embeddings": ("/v1/embeddings", "/embedding", "/api/extra/embeddings"),
-    "reranking": ("/v1/rerank", "/v1/reranking"),
-    "images": ("/v1/images/generations", "/sdapi/v1/txt2img", "/sdapi/v1/img2img"),
+    "making images": ("/v1/images/generations", "/sdapi/v1/txt2img", "/sdapi/v1/img2img"),
     "audio": ("/v1/audio/transcriptions", "/v1/audio/speech", "/api/extra/transcribe"),
     "infill": ("/infill",),
 }
@@ -43,10 +43,10 @@ def _lacking(feature: str, path: str) -> Route:
     return Route(path, refuse, methods=["GET", "POST"])
 
 
-def build_app(service: Service, site: Site, config: Config) -> Starlette:
+def build_app(service: Service, embedders: Embedders, site: Site, config: Config) -> Starlette:
     keys = Keys(config)
     requests = OpenRequests(service, keys)
-    kobold = KoboldApi(service, requests, protected=keys.are_required)
+    kobold = KoboldApi(service, embedders, requests, protected=keys.are_required)
     openai = OpenAiApi(service, requests)
     apis: tuple[KoboldApi | LlamaCppApi | OpenAiApi | BlockApi, ...] = (
         kobold,
@@ -55,6 +55,7 @@ def build_app(service: Service, site: Site, config: Config) -> Starlette:
         *(BlockApi(api, service, requests) for api in (MESSAGES, RESPONSES)),
     )
     routes = [route for api in apis for route in api.routes]
+    routes += embedding_routes(embedders)
     routes += [_lacking(feature, path) for feature, paths in _LACKING.items() for path in paths]
     routes += [last_prompt_route(service.history), metrics_route(service)]
     dialects = {route.path: api.dialect for api in apis for route in api.routes}

@@ -12,6 +12,7 @@ from tapster.native.errors import StartupError
 from tapster.presets.settings.forms import Json
 from tapster.proxy.api import Model
 from tapster.proxy.config import Config
+from tapster.proxy.serving.embedders import Embedders
 from tapster.proxy.serving.service import Service
 
 _SECONDS, _FEWEST_CASES = 180, 3
@@ -122,8 +123,11 @@ def check(config: Config) -> int:
         raise StartupError("Only a local model can be checked. Run this where the model runs.")
     # Healing between two requests would hide the splice.
     cache = config.cache.model_copy(update={"heal": False, "mode": "splice"})
-    config = config.model_copy(update={"cache": cache, "models": config.models[:1]})
-    with Model(Service(config, cache_folder=None)) as model:
+    config = config.model_copy(
+        update={"cache": cache, "models": config.models[:1]}
+        | dict.fromkeys(("embedding_model", "reranker_model"))
+    )
+    with Model(Service(config, cache_folder=None), Embedders(config)) as model:
         print("Comparing spliced replies with cold ones:", flush=True)
         results = _measure(model)
     if not results:

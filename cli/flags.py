@@ -18,6 +18,9 @@ _OTHERS = "other_servers_flags"
 # Other servers spell "choose for me" with these values.
 _MEANS_DEFAULT = {
     "ctx_size": ("0",),
+    "embedding_ctx_size": ("0",),
+    "image_min_tokens": ("0", "-1"),
+    "image_max_tokens": ("0", "-1"),
     "threads": ("0", "-1"),
     "threads_batch": ("0", "-1"),
     "parallel": ("-1",),
@@ -42,6 +45,9 @@ _MODEL_FLAGS = (
         "N",
         "the most tokens that a reply may reason for; 0 is none (no limit)",
     ),
+    ("--mmproj -mm", "FILE", "the projector that lets the model see pictures (found beside it)"),
+    ("--image-min-tokens", "N", "the fewest tokens for a picture, where the model can vary them"),
+    ("--image-max-tokens", "N", "the most (both default to the model's)"),
     ("--unload-after", "SECONDS", "free the model's memory when it has been idle this long"),
     ("--rpc-servers --rpc", "HOST:PORT,...", "llama.cpp RPC servers to spread the layers over"),
     ("--ctx-size -c", "N", "tokens of context, shared by all requests (8192 to 32768, as fits)"),
@@ -80,6 +86,16 @@ _BACKEND_FLAGS = (
     ("--backend-key", "KEY", "the key that it needs"),
     ("--backend-timeout", "SECONDS", "how long it may stay silent (600)"),
 )
+_EMBEDDING_FLAGS = (
+    (
+        "--embedding-model",
+        "MODEL",
+        "a model for Vector Storage and /v1/embeddings, named as --model",
+    ),
+    ("--reranker-model", "MODEL", "a model for /v1/rerank"),
+    ("--embedding-ctx-size", "N", "the most tokens that either reads of a text (2048)"),
+    ("--pooling", "mean|cls|last", "how a text's tokens make one vector (the model's)"),
+)
 _CACHE_FLAGS = (
     ("--cache-mode", "MODE", "auto, splice, exact or off (auto)"),
     ("--cache-noticed-seconds", "S", "the least wait that auto splices to save (0.2)"),
@@ -109,10 +125,18 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--verbose", action="store_true", help="show llama.cpp's own log")
     parser.add_argument("--version", action="version", version=version("tapster"))
     groups = [
-        parser.add_argument_group(name) for name in ("server", "model", "GPU", "cache", "remote")
+        parser.add_argument_group(name)
+        for name in ("server", "model", "GPU", "cache", "embeddings", "remote")
     ]
-    server, model, gpu, cache, _ = groups
-    tables = (_SERVER_FLAGS, _MODEL_FLAGS, _GPU_FLAGS, _CACHE_FLAGS, _BACKEND_FLAGS)
+    server, model, gpu, cache, embeddings, _ = groups
+    tables = (
+        _SERVER_FLAGS,
+        _MODEL_FLAGS,
+        _GPU_FLAGS,
+        _CACHE_FLAGS,
+        _EMBEDDING_FLAGS,
+        _BACKEND_FLAGS,
+    )
     for group, flags in zip(groups, tables, strict=True):
         for names, metavar, text in flags:
             group.add_argument(*names.split(), metavar=metavar, help=text)
@@ -142,6 +166,10 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument(
         "--mlock", action=switch, help="keep the system from paging the model out (off)"
     )
+    model.add_argument(
+        "--no-mmproj", dest="mmproj_auto", action="store_false", help="load no projector"
+    )
+    model.add_argument("--mmproj-offload", action=switch, help="run the projector on the GPU (on)")
     model.add_argument(
         "--lora",
         "--lora-scaled",
@@ -175,6 +203,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     cache.add_argument("--heal", action=switch, help="make a spliced chat exact when idle (on)")
     cache.add_argument("--clear-cache", action="store_true", help="empty the disk cache and exit")
+    embeddings.add_argument("--embedding-gpu", action=switch, help="run both on the GPU (off)")
     _add_other_servers(parser)
     return parser
 

@@ -14,7 +14,8 @@ from tapster.cli import data_folder
 from tapster.cli.app import build_app
 from tapster.native.errors import StartupError
 from tapster.proxy.config import Config
-from tapster.proxy.models.local import is_downloading
+from tapster.proxy.models.finding import is_downloading
+from tapster.proxy.serving.embedders import Embedders
 from tapster.proxy.serving.service import Service
 from tapster.webui.limits import MOST_SOCKET_BYTES
 from tapster.webui.site import Site
@@ -40,11 +41,12 @@ class _Server(uvicorn.Server):
         self._url = url
         cache_folder = None if folder_problem else config.cache_folder
         self._service = service = Service(config, cache_folder)
+        self._embedders = Embedders(config)
         self._site = Site(service, folder_problem)
         self.failure: Exception | None = None
         super().__init__(
             uvicorn.Config(
-                build_app(service, self._site, config),
+                build_app(service, self._embedders, self._site, config),
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,
@@ -65,7 +67,7 @@ class _Server(uvicorn.Server):
         self._loading.cancel()
         await asyncio.wait([self._loading])
         # First, so that running replies end with a reason and hold no connection open.
-        closing = asyncio.create_task(self._service.close())
+        closing = asyncio.gather(self._service.close(), self._embedders.close())
         while not (closing.done() or self.force_exit):
             await asyncio.wait([closing], timeout=0.1)
         if self.force_exit:
@@ -79,6 +81,7 @@ class _Server(uvicorn.Server):
 
     async def _load_and_watch(self) -> None:
         try:
+            await self._embedders.load()
             model = await self._service.load()
             what = (
                 f"with a context of {model.context} tokens" if model.context else "once it answers"

@@ -40,6 +40,10 @@ class Unavailable(TapsterError):
     """The request may succeed later."""
 
 
+class NotOffered(TapsterError):
+    """Tapster was started without the model that the request needs."""
+
+
 class RequestError(TapsterError):
     """The request cannot be answered as it stands."""
 

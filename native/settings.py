@@ -174,6 +174,17 @@ class TokenizerFile:
 
 
 @dataclass(frozen=True)
+class ProjectorFile:
+    path: Path
+    # One that Tapster found by itself must not keep the model from starting.
+    is_required: bool = True
+    may_use_gpu: bool = True
+    # For each picture, where the model lets them vary.
+    least_tokens: int | None = None
+    most_tokens: int | None = None
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     path: Path
     name: str
@@ -184,3 +195,4 @@ class EngineSpec:
     cache_folder: Path | None = None
     tokenizer: TokenizerFile | None = None
     adapters: tuple[AdapterFile, ...] = ()
+    projector: ProjectorFile | None = None

@@ -12,9 +12,10 @@ from typing import Any, Literal, Self, TypeVar, overload
 from tapster.native.errors import RequestError, TapsterError, Unavailable
 from tapster.presets.settings.forms import Json
 from tapster.proxy.config import load_config
-from tapster.proxy.dialects import openai_calls
+from tapster.proxy.dialects import embedding_calls, openai_calls
 from tapster.proxy.dialects.reading import MOST_PROMPTS
 from tapster.proxy.serving import encoding
+from tapster.proxy.serving.embedders import Embedders
 from tapster.proxy.serving.service import Service
 
 __all__ = ["Model", "RequestError", "TapsterError", "open_model"]
@@ -34,7 +35,7 @@ def open_model(
     flags = settings if model is None else {"model": os.fspath(model), **settings}
     loaded = load_config(Path(config) if config else None, flags)
     # The disk cache belongs to the server, which may be running.
-    return Model(Service(loaded, cache_folder=None))
+    return Model(Service(loaded, cache_folder=None), Embedders(loaded))
 
 
 def _plain(value: Any) -> Any:
@@ -48,16 +49,21 @@ def _plain(value: Any) -> Any:
     return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
+def _body(fields: Json) -> Json:
+    return {name: _plain(value) for name, value in fields.items() if value is not None}
+
+
 class Model:
     """Made by `open_model`. Its methods may be called from any thread."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, embedders: Embedders) -> None:
+        self._service, self._embedders = service, embedders
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         atexit.register(self.close)
         try:
+            self._run(embedders.load())
             self._run(service.load())
         except BaseException:
             self.close()
@@ -119,8 +125,17 @@ class Model:
             raise RequestError("A reply was cut before it was a whole choice. Leave it more room.")
         return [pick["text"] for pick in picks]
 
+    def create_embedding(self, input: Prompts, **fields: Any) -> Json:
+        """Takes the fields of /v1/embeddings, and gives its answer."""
+        return self._run(embedding_calls.embed(_body({"input": input, **fields}), self._embedders))
+
+    def rerank(self, query: str, documents: Iterable[str], **fields: Any) -> Json:
+        """Takes the fields of /v1/rerank, and gives its answer."""
+        body = _body({"query": query, "documents": documents, **fields})
+        return self._run(embedding_calls.rerank(body, self._embedders))
+
     def _complete(self, fields: Json, *, stream: bool, chat: bool) -> Json | Iterator[Json]:
-        body = {name: _plain(value) for name, value in fields.items() if value is not None}
+        body = _body(fields)
         batch, encoder = self._run(openai_calls.read_call(body, "", self._service, chat=chat))
         completion = self._run(self._service.complete(batch, "Python"))
         encoder.attach(completion)
@@ -152,6 +167,7 @@ class Model:
         atexit.unregister(self.close)
         if not self._loop.is_closed():
             self._run(self._service.close())
+            self._run(self._embedders.close())
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()

@@ -10,6 +10,7 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
+from tapster.native.embeddings import Pooling
 from tapster.native.errors import StartupError
 from tapster.native.request import Offset
 from tapster.native.settings import CacheSettings, ModelSettings, Positive, Settings, Word, as_list
@@ -85,6 +86,11 @@ class ModelEntry(ModelSettings):
     chat_template_file: str | None = None
     lora: Annotated[tuple[AdapterEntry, ...], BeforeValidator(_as_adapters)] = ()
     lora_init_without_apply: bool = False
+    mmproj: str | None = None
+    mmproj_auto: bool = True
+    mmproj_offload: bool = True
+    image_min_tokens: Annotated[int, Field(ge=4, le=16384)] | None = None
+    image_max_tokens: Annotated[int, Field(ge=16, le=16384)] | None = None
     defaults: Annotated[dict[str, Any], AfterValidator(_checked_sampling)] = Field(
         default_factory=dict
     )
@@ -111,6 +117,11 @@ class Config(Settings):
     )
     llama_dir: Path | None = None
     llama_mirror: Annotated[str, AfterValidator(_address)] | None = None
+    embedding_model: str | None = None
+    reranker_model: str | None = None
+    embedding_ctx_size: Annotated[int, Field(ge=32, le=32768)] = 2048
+    embedding_gpu: bool = False
+    pooling: Annotated[Pooling, Word] | None = None
     cache: CacheSettings = CacheSettings()
     models: tuple[ModelEntry, ...] = ()
 
@@ -148,6 +159,7 @@ _PATH_KEYS = (
     "hf_pretrained_model_name_or_path",
     "hf_tokenizer_config_path",
     "chat_template_file",
+    "mmproj",
 )
 # A flag's name is its key's, except for these.
 CACHE_FLAGS = {
@@ -180,6 +192,8 @@ def load_config(path: Path | None, flags: dict[str, Any]) -> Config:
         first["alias"] = flags.get("alias")
     if "model" in flags and "alias" not in flags:
         first.pop("alias", None)
+    if "mmproj" not in flags and flags.get("mmproj_auto") is False:
+        first.pop("mmproj", None)
     if flags.get("no_api_key") and "api_key" not in flags:
         table.pop("api_key", None)
         table.pop("api_keys", None)
@@ -231,6 +245,7 @@ def _relative_to(config: Config, folder: Path) -> Config:
     llama_dir = config.llama_dir and folder / config.llama_dir.expanduser()
     return config.model_copy(
         update={"models": models, "data_dir": data_dir, "llama_dir": llama_dir}
+        | beside(config, "embedding_model", "reranker_model")
     )
 
 

@@ -51,6 +51,7 @@ _MODEL_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     },
     "yarn_ext_factor": ("yarn_ext_factor", lambda v: None if forms.number(v) < 0 else v),
     "lora_path": ("lora", _as_is),
+    "clip_model_path": ("mmproj", _as_is),
     "model_alias": ("alias", _as_is),
     "n_gpu_layers": ("gpu_layers", _as_is),
     "n_ctx": ("ctx_size", _if_positive),

@@ -125,6 +125,10 @@ def _rope(value: Any) -> Json:
 
 CONVERSIONS: dict[str, Callable[[Any], Json]] = {
     "model_or_url": _model_or_url,
+    "embedding_model_or_url": lambda value: {"embedding_model": _model_or_url(value)["model"]},
+    "mmproj_or_url": lambda value: {"mmproj": _model_or_url(value)["model"]},
+    "no_mmproj": lambda _: {"mmproj_auto": False},
+    "mmproj_on_cpu": lambda _: {"mmproj_offload": False},
     "hf_token": lambda token: {"environment": {"HF_TOKEN": token}},
     "offline": lambda _: {"environment": {"HF_HUB_OFFLINE": "1"}},
     "load_mode": _load_mode,

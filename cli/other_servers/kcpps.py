@@ -13,7 +13,7 @@ from tapster.presets.settings.forms import Json
 
 # Keys that are flags of Tapster's own. `model` may also hold a list or an address.
 _OWN = ("host", "port", "threads", "device", "lora")
-_PATHS = ("model", "chat_template_file", "lora")
+_PATHS = ("model", "chat_template_file", "lora", "mmproj", "embedding_model")
 # Zero is a real choice for these, and for every other key it means that it is not set.
 _ZERO_COUNTS = ("--gpulayers",)
 # The launcher's notes to itself.
@@ -26,6 +26,8 @@ def read_kcpps(path: Path) -> Json:
     flags = {key: keys.pop(key) for key in _OWN if keys.get(key)}
     if model := keys.pop("model_param", None) or keys.get("model"):
         keys["model_param"] = model
+    # It may be an address, as the model may.
+    keys["mmproj-url"] = keys.pop("mmproj", None)
     given = [
         (f"--{key}", value)
         for key, value in keys.items()

@@ -105,7 +105,7 @@ class Cache:
 
     def _load(self, lease: Lease, runs: Runs, room: int) -> None:
         """Gives the lease the cells of its runs, and leaves it room for the rest of its tokens."""
-        needed = max([lease.goal_length, *(self.pool.cells_to_load(entry) for _, entry in runs)])
+        needed = max([lease.goal_cells, *(self.pool.cells_to_load(entry) for _, entry in runs)])
         spare_cells = room - needed
         donor = self._choose_donor(runs, spare_cells)
         if donor and self._is_worth_saving(donor, runs):
@@ -143,7 +143,7 @@ class Cache:
         if donor is None or not _reused_tokens(donor, runs):
             return None
         would_leave_memory = not (_is_superseded(donor, runs) or self._fits_ram(donor))
-        pool_holds_both = len(donor.tokens) <= spare_cells
+        pool_holds_both = donor.cells <= spare_cells
         return None if would_leave_memory and pool_holds_both else donor
 
     def _is_worth_saving(self, donor: Entry, runs: Runs) -> bool:
@@ -173,14 +173,14 @@ class Cache:
     def make_room(self, cells: int) -> None:
         """Leaves idle chats no more than this many cells."""
         residents = self.store.residents
-        if sum(len(entry.tokens) for entry in residents) > cells:
+        if sum(entry.cells for entry in residents) > cells:
             self._make_room(residents, cells, 0)
             self.store.trim()
 
     def _make_room(self, candidates: Iterable[Entry], cells: int, sequences: int) -> None:
         residents = [entry for entry in candidates if entry.sequence is not None]
         while residents and (
-            sum(len(entry.tokens) for entry in residents) > cells
+            sum(entry.cells for entry in residents) > cells
             or len(self.pool.free_sequences) < sequences
         ):
             self._move_out(residents.pop(0))
@@ -238,6 +238,8 @@ class Cache:
             self.store.entries.remove(entry)
         if self.store.disk:
             self.store.disk.forget(owner)
+        if self.pool.gallery:
+            self.pool.gallery.forget(owner)
 
     def rewind(self, lease: Lease) -> None:
         """After tokens were taken back. The last that stays runs again, for its logits."""

@@ -61,10 +61,10 @@ class CheckpointPool(Pool):
         elif holes:
             ends = np.arange(1, length + 1)
         else:
-            return None
+            return self._outside_pictures(entry, None)
         for start, stop in holes:
             ends = ends[(ends <= start) | (ends >= stop + self._window)]
-        return ends
+        return self._outside_pictures(entry, ends)
 
     def save(self, entry: Entry, start: int, stop: int) -> None:
         assert entry.sequence is not None
@@ -221,6 +221,8 @@ class CheckpointPool(Pool):
         start = entry.exact
         end = min([stop, *(at for at in entry.checkpoints if at > start)])
         part = entry.slice(start, end, wants_logits=wants_logits and end == stop)
+        part = self.narrowed(part, entry.tokens)
+        end = start + len(part.tokens)
         is_done, logits = self.context.decode_unless(part, interrupted)
         if not is_done:
             # Half a step cannot be taken out of the state, and all else has been saved.

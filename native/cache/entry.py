@@ -10,6 +10,7 @@ from tapster.native.cache.audit import SplicedReply
 from tapster.native.cache.blocks import Block, Extent, gaps
 from tapster.native.cache.matching import Hashes, anchors_of
 from tapster.native.libllama.context import Slice
+from tapster.native.picture_tokens import cells_of
 
 
 @dataclass(eq=False)
@@ -52,6 +53,10 @@ class Entry:
     def slice(self, start: int, stop: int, *, wants_logits: bool = False) -> Slice:
         assert self.sequence is not None
         return Slice(self.sequence, start, self.tokens[start:stop], wants_logits, self.adapters)
+
+    @property
+    def cells(self) -> int:
+        return cells_of(self.tokens)
 
     @property
     def blocks(self) -> set[Block]:

@@ -1,7 +1,7 @@
 """Evaluates spliced chats again in idle time, and audits their replies on the way."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tapster.native.arrays import shared_prefix_length
 from tapster.native.cache.audit import Audit
@@ -25,10 +25,16 @@ class Healer:
             if (
                 is_due
                 and self._cache.can_heal(entry)
+                and self._pictures(entry) is not None
                 and not any(_goes_the_same_way(later, entry) for later in recent[:number])
             ):
                 return entry
         return None
+
+    def _pictures(self, entry: Entry) -> Sequence[object] | None:
+        """Those that healing will read. None if one has gone, until a request brings it again."""
+        gallery = self._cache.pool.gallery
+        return gallery.holding(entry.tokens) if gallery else ()
 
     @property
     def unhealed(self) -> int:
@@ -39,7 +45,9 @@ class Healer:
     def heal(self, count: int, interrupted: Callable[[], bool]) -> int:
         """Returns how many tokens it made exact."""
         entry = self._next()
-        if entry is None or not self._cache.prepare_healing(entry):
+        # Held to the end, since a request that arrives meanwhile may push them out.
+        pictures = entry and self._pictures(entry)
+        if entry is None or pictures is None or not self._cache.prepare_healing(entry):
             return 0
         start, reply = entry.exact, entry.spliced_reply
         predictions = reply.predictions if reply else {}

@@ -10,6 +10,7 @@ from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Block, Extent
 from tapster.native.cache.entry import Entry
 from tapster.native.libllama.context import Slice
+from tapster.native.picture_tokens import cells_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Lease:
         self._goal[: len(prompt)] = prompt
         self.goal_length = self.prompt_length = len(prompt)
         self.entry = Entry(owner, self._goal[:0], adapters=adapters)
+        self._extra_cells = cells_of(prompt) - len(prompt)
         self.prompt_is_read = False
         # Whether the reply may take tokens back.
         self.rewinds = False
@@ -48,6 +50,10 @@ class Lease:
     @property
     def length(self) -> int:
         return len(self.entry.tokens)
+
+    @property
+    def goal_cells(self) -> int:
+        return self.goal_length + self._extra_cells
 
     @property
     def tokens_to_evaluate(self) -> int:

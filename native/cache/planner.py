@@ -17,6 +17,7 @@ from tapster.native.cache.plan import (
     Tier,
     last_end,
 )
+from tapster.native.picture_tokens import whole_tiles
 
 SHORTEST_RUN = 32
 # A moved run's first tokens and the prompt's last ones lean most on what comes before them.
@@ -59,6 +60,7 @@ def plan_reuse(prompt: Tokens, sources: Sequence[Source], rules: SpliceRules) ->
     moved = _moved_runs(prompt, sources, candidates, start)
     evaluated = len(prompt) - start - sum(run.length for run in moved)
     moved = _with_wider_seams(moved, rules, spare=rules.unnoticed_tokens - evaluated)
+    moved = _outside_pictures(moved, prompt)
     edges = (*sorted(shared)[-1:], *_edges(sources, candidates))
     exact, spliced = replace(exact, edges=edges), Plan((*prefix, *moved), exact.exact, edges=edges)
     saving = spliced.reused - exact.reused
@@ -147,6 +149,16 @@ def _with_wider_seams(runs: list[Run], rules: SpliceRules, spare: int) -> list[R
     extra = min(WIDE_SEAM - SEAM, max(rules.least_seam - SEAM, spare // max(1, len(runs)), 0))
     wider = (Run(r.source, r.origin + extra, r.target + extra, r.length - extra) for r in runs)
     return [run for run in wider if run.length > 0]
+
+
+def _outside_pictures(runs: list[Run], prompt: Tokens) -> list[Run]:
+    """A seam that reaches into a tile takes all of it, if the tile cannot be read in parts."""
+    entered = [
+        (start, stop)
+        for start, stop in whole_tiles(prompt)
+        if any(start < run.target < stop for run in runs)
+    ]
+    return without(runs, entered)
 
 
 def _edges(sources: Sequence[Source], candidates: list[_Candidate]) -> list[int]:

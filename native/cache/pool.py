@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from tapster.native.arrays import Logits, Tokens
 from tapster.native.cache.entry import Entry
+from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.plan import Ends, Run
-from tapster.native.libllama.context import Context
+from tapster.native.libllama.context import Context, Slice
+from tapster.native.picture_tokens import whole_tiles
 
 # A block may be restored whole and then trimmed, so the pool has this many cells to spare.
 BLOCK_CELLS = 256
@@ -26,6 +30,8 @@ class Pool(ABC):
 
     def __init__(self, context: Context, sequences: int) -> None:
         self.context = context
+        # Set for a model that sees pictures.
+        self.gallery: Gallery | None = None
         self._sequences = sequences
         self.free_sequences = list(range(sequences))
 
@@ -47,6 +53,18 @@ class Pool(ABC):
     def reset(self) -> None:
         self.context.clear()
         self.free_sequences = list(range(self._sequences))
+
+    def narrowed(self, part: Slice, tokens: Tokens) -> Slice:
+        """A slice of these tokens as it can be evaluated. A picture may change where it stops."""
+        return self.gallery.narrowed(part, tokens) if self.gallery else part
+
+    def _outside_pictures(self, entry: Entry, ends: Ends | None) -> Ends | None:
+        if not (self.gallery and (spans := whole_tiles(entry.tokens))):
+            return ends
+        kept = np.arange(1, len(entry.tokens) + 1) if ends is None else np.asarray(ends, np.intp)
+        for start, stop in spans:
+            kept = kept[(kept <= start) | (kept >= stop)]
+        return kept
 
     @abstractmethod
     def checkpoints_due(self, prompt: Tokens) -> set[int]:

@@ -44,7 +44,7 @@ class SnapshotPool(Pool):
         return copy
 
     def cells_to_load(self, source: Entry) -> int:
-        return len(source.tokens)
+        return source.cells
 
     def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], donor: Entry | None) -> None:
         lease.entry.sequence = self.take_sequence() if donor is None else donor.sequence

@@ -7,9 +7,10 @@ from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps, without
 from tapster.native.cache.editing import StateEditor
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease, StagedRun
-from tapster.native.cache.plan import Run
+from tapster.native.cache.plan import Ends, Run
 from tapster.native.cache.pool import BLOCK_CELLS, Pool
 from tapster.native.libllama.context import Context
+from tapster.native.picture_tokens import cells_of
 
 
 def sequences_needed(parallel: int) -> int:
@@ -33,8 +34,8 @@ class SpanPool(Pool):
     def checkpoints_due(self, prompt: Tokens) -> set[int]:
         return set()
 
-    def ends(self, entry: Entry) -> None:
-        return None
+    def ends(self, entry: Entry) -> Ends | None:
+        return self._outside_pictures(entry, None)
 
     def save(self, entry: Entry, start: int, stop: int) -> None:
         assert entry.sequence is not None
@@ -132,9 +133,16 @@ class SpanPool(Pool):
         assert entry.sequence is not None
         start = entry.exact
         end = min(stop, start + BLOCK_CELLS)
-        # The slice's old cells wait with the rest, in the spare room, until the new ones exist.
-        self.context.hand_over(entry.sequence, self._scratch, start)
         part = entry.slice(start, end, wants_logits=wants_logits and end == stop)
+        part = self.narrowed(part, entry.tokens)
+        end = start + len(part.tokens)
+        # The slice's old cells wait with the rest, in the spare room, until the new ones exist.
+        # Those of a picture that is larger than that room wait in RAM.
+        waits_in_ram = cells_of(part.tokens) > BLOCK_CELLS
+        if waits_in_ram:
+            self.save(entry, start, end)
+            self.context.remove(entry.sequence, start, end)
+        self.context.hand_over(entry.sequence, self._scratch, start)
         is_done, logits = self.context.decode_unless(part, interrupted)
         if is_done:
             self.context.remove(self._scratch, start, end)
@@ -142,4 +150,7 @@ class SpanPool(Pool):
         else:
             self.context.remove(entry.sequence, start)
         self.context.hand_over(self._scratch, entry.sequence)
+        if waits_in_ram and not is_done:
+            for extent in clip(entry.extents, start, end):
+                self._restore(extent, entry.sequence)
         return logits

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from tapster.native.adapters import adapters_in_force
 from tapster.native.backend import CachedChat, ModelInfo, ReportProgress
@@ -77,6 +78,7 @@ class Engine:
             sampling=loaded.sampling,
             cache_mode=spec.cache.mode,
             can_splice=loaded.splice_ban is None,
+            sees_pictures=loaded.cache.pool.gallery is not None,
             adapters=tuple((file.name, file.scale) for file in spec.adapters),
         )
 
@@ -149,6 +151,7 @@ class Engine:
             events,
             cuts_in_steps=in_steps,
             adapters=adapters_in_force(request.lora, self._adapter_files),
+            gallery=self._cache.pool.gallery,
         )
         self._inbox.put(job)
         return job
@@ -168,6 +171,19 @@ class Engine:
 
     def tokenize(self, text: str, add_bos: bool, parse_special: bool) -> list[int]:
         return encode([text], self._vocabulary, add_bos=add_bos, parse_special=parse_special)
+
+    def count_with_pictures(self, text: str, add_bos: bool) -> int:
+        gallery = self._cache.pool.gallery
+        marks = gallery.stand_ins(text) if gallery else None
+        return len(encode([text], self._vocabulary, add_bos=add_bos, marks=marks))
+
+    def prompt_text(self, job: Job) -> str:
+        tokens, piece = job.prompt.tokens.tolist(), self._vocabulary.piece
+        parts = (
+            b"[picture]" if is_picture else b"".join(map(piece, run))
+            for is_picture, run in groupby(tokens, lambda token: token < 0)
+        )
+        return b"".join(parts).decode(errors="replace")
 
     def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         self._vocabulary.check(tokens, "tokens")

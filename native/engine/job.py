@@ -6,6 +6,7 @@ from collections import deque
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Logits
 from tapster.native.cache.audit import AUDITED_TOKENS, Prediction, SplicedReply
+from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
 from tapster.native.engine.prompt import fit_prompt
 from tapster.native.events import (
@@ -43,11 +44,14 @@ class Job:
         *,
         cuts_in_steps: bool = False,
         adapters: Adapters = (),
+        gallery: Gallery | None = None,
     ) -> None:
         """Raises `RequestError` for a request that the model cannot take."""
         self.request = request
         self.events, self.adapters = events, adapters
-        self.prompt = fit_prompt(request, vocabulary, context, in_steps=cuts_in_steps)
+        self.prompt = fit_prompt(
+            request, vocabulary, context, in_steps=cuts_in_steps, gallery=gallery
+        )
         thinking, self._grammar = request.thinking, None
         if request.constraint:
             # Imported late, as most servers never hold a reply to anything.
@@ -55,14 +59,14 @@ class Job:
 
             self._grammar = Grammar(request.constraint, vocabulary, thinking)
         self.sampler = Sampler(
-            request.sampling, vocabulary, self.prompt.tokens, context, self._grammar
+            request.sampling, vocabulary, self.prompt.text_tokens, context, self._grammar
         )
         self._markup = self._grammar.markup_tokens if self._grammar else frozenset()
         self._markup |= vocabulary.controls_in(thinking.markers) if thinking else set()
         self._budget = ThinkingBudget(thinking, vocabulary) if thinking else None
-        first = int(self.prompt.tokens[0])
+        first = int(self.prompt.text_tokens[0])
         self._scores = [Token(first, vocabulary.piece(first))]
-        self.max_tokens = _longest_reply(request, room=context - len(self.prompt.tokens))
+        self.max_tokens = _longest_reply(request, room=context - self.prompt.cells)
         self.lease: Lease | None = None
         self.cancelled = False
         self._reply: list[int] = []

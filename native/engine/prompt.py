@@ -1,15 +1,19 @@
 """The tokens that a request's prompt evaluates, cut to fit where the request allows it."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from tapster.native.arrays import Tokens, shared_prefix_length
+from tapster.native.cache.gallery import Gallery, SeenPicture
 from tapster.native.cache.matching import WINDOW, window_hashes
 from tapster.native.errors import PromptTooLong, RequestError
 from tapster.native.libllama.vocabulary import Vocabulary
+from tapster.native.picture_tokens import cells_of, ending_in, has_pictures
+from tapster.native.pictures import MARK, MOST_PICTURES
 from tapster.native.request import STEP_SHARE, EngineRequest, Piece
 from tapster.native.warn_once import warn_once
 
@@ -17,12 +21,24 @@ from tapster.native.warn_once import warn_once
 _CHARACTERS_TRIED = 8
 # Text that is cut at any character may split otherwise for a few tokens.
 _UNSURE_TOKENS = 64
+# The tokens of each picture, by its mark.
+Marks = Mapping[str, list[int]]
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: Tokens
     cut_tokens: int = 0
+    pictures: tuple[SeenPicture, ...] = ()
+
+    @property
+    def cells(self) -> int:
+        return cells_of(self.tokens)
+
+    @property
+    def text_tokens(self) -> Tokens:
+        """Without those that stand for pictures, which the vocabulary does not have."""
+        return self.tokens[self.tokens >= 0]
 
 
 @lru_cache(maxsize=4)
@@ -35,14 +51,30 @@ def forget_texts() -> None:
     _tokenized.cache_clear()
 
 
+def _with_pictures(text: str, vocabulary: Vocabulary, marks: Marks) -> list[int]:
+    tokens, start = list[int](), 0
+    for mark in MARK.finditer(text):
+        if mark[0] in marks:
+            tokens += vocabulary.tokenize(text[start : mark.start()]) + marks[mark[0]]
+            start = mark.end()
+    return tokens + vocabulary.tokenize(text[start:])
+
+
 def encode(
-    pieces: Sequence[Piece], vocabulary: Vocabulary, *, add_bos: bool, parse_special: bool = True
+    pieces: Sequence[Piece],
+    vocabulary: Vocabulary,
+    *,
+    add_bos: bool,
+    parse_special: bool = True,
+    marks: Marks | None = None,
 ) -> list[int]:
     """A prompt that starts with text starts with one BOS; one that starts with an id is as sent."""
     vocabulary.check([piece for piece in pieces if isinstance(piece, int)], "prompt")
     tokens: list[int] = []
     for piece in pieces:
-        if isinstance(piece, str):
+        if isinstance(piece, str) and marks:
+            tokens += _with_pictures(piece, vocabulary, marks)
+        elif isinstance(piece, str):
             tokens += _tokenized(piece, vocabulary, parse_special=parse_special)
         else:
             tokens.append(piece)
@@ -69,7 +101,7 @@ def _ending(pieces: Sequence[Piece], size: int) -> list[Piece]:
 
 
 def _overflowing_end(
-    pieces: Sequence[Piece], vocabulary: Vocabulary, context: int
+    pieces: Sequence[Piece], vocabulary: Vocabulary, context: int, marks: Marks
 ) -> tuple[Sequence[Piece], int]:
     """Of a huge prompt, an ending that overflows by itself, and about how many tokens precede it.
 
@@ -78,58 +110,100 @@ def _overflowing_end(
     whole, size = _size(pieces), _CHARACTERS_TRIED * (context + _UNSURE_TOKENS)
     while size < whole:
         ending = _ending(pieces, size)
-        count = len(encode(ending, vocabulary, add_bos=False))
+        count = len(encode(ending, vocabulary, add_bos=False, marks=marks))
         if count > context + _UNSURE_TOKENS:
             return ending, max(1, count * (whole - size) // size)
         size *= 2
     return pieces, 0
 
 
+def _seen(request: EngineRequest, gallery: Gallery | None) -> tuple[SeenPicture, ...]:
+    if not request.pictures:
+        return ()
+    if gallery is None:
+        raise RequestError(
+            "The request has a picture, but this model was started without a projector to see it. "
+            "Use a vision model with its --mmproj file, or send no pictures."
+        )
+    if request.score_prompt:
+        raise RequestError("gives no logprobs for a prompt with pictures", "echo")
+    # One that was cut from the chat, or that a template dropped, is neither read nor kept.
+    text = request.memory + "".join(piece for piece in request.prompt if isinstance(piece, str))
+    counts = Counter(mark[0] for mark in MARK.finditer(text))
+    if sum(counts[mark] for mark in {picture.mark for picture in request.pictures}) > MOST_PICTURES:
+        raise RequestError(f"The prompt has more than the limit of {MOST_PICTURES} pictures.")
+    return tuple(gallery.see(p, request.owner) for p in request.pictures if p.mark in counts)
+
+
 def fit_prompt(
-    request: EngineRequest, vocabulary: Vocabulary, context: int, *, in_steps: bool = False
+    request: EngineRequest,
+    vocabulary: Vocabulary,
+    context: int,
+    *,
+    in_steps: bool = False,
+    gallery: Gallery | None = None,
 ) -> Prompt:
     """`in_steps` cuts more than it must, so that the next few prompts start at the same token."""
-    (memory,), unread_memory = _overflowing_end([request.memory], vocabulary, context)
+    pictures = _seen(request, gallery)
+    marks = {seen.picture.mark: seen.tokens.tolist() for seen in pictures}
+    (memory,), unread_memory = _overflowing_end([request.memory], vocabulary, context, marks)
     if unread_memory:
         length = unread_memory + len(encode([memory], vocabulary, add_bos=False))
         raise PromptTooLong(length, context, "The memory alone", is_estimate=True)
-    pieces, unread = _overflowing_end(request.prompt, vocabulary, context)
+    pieces, unread = _overflowing_end(request.prompt, vocabulary, context, marks)
     if memory and pieces and isinstance(pieces[0], str):
         pieces = (request.memory + pieces[0], *pieces[1:])
     elif memory:
         pieces = (memory, *pieces)
-    encoded = encode(pieces, vocabulary, add_bos=request.add_bos)
+    encoded = encode(pieces, vocabulary, add_bos=request.add_bos, marks=marks)
     if not encoded:
         if vocabulary.bos is None:
             raise RequestError("is empty, and this model has no token to start from", "prompt")
         encoded = [vocabulary.bos]
     tokens = np.array(encoded, np.int32)
     if request.cut_overflow:
-        tokens = _cut_oldest(tokens, request, vocabulary, context, in_steps=in_steps)
-    if len(tokens) >= context:
-        raise PromptTooLong(len(tokens) + unread, context, is_estimate=unread > 0)
+        tokens = _cut_oldest(tokens, request, vocabulary, context, marks, in_steps=in_steps)
+    if not len(tokens) or tokens[-1] < 0:
+        raise RequestError("ends in a picture, and needs some text after that", "prompt")
+    if cells_of(tokens) >= context:
+        raise PromptTooLong(cells_of(tokens) + unread, context, is_estimate=unread > 0)
     if len(tokens) > (request.context_limit or context):
         warn_once("A prompt is longer than its request's context size, and is evaluated whole.")
-    return Prompt(tokens, len(encoded) - len(tokens) + unread)
+    for seen in pictures:
+        seen.check()
+    return Prompt(tokens, len(encoded) - len(tokens) + unread, pictures)
 
 
 def _cut_oldest(
-    tokens: Tokens, request: EngineRequest, vocabulary: Vocabulary, context: int, *, in_steps: bool
+    tokens: Tokens,
+    request: EngineRequest,
+    vocabulary: Vocabulary,
+    context: int,
+    marks: Marks,
+    *,
+    in_steps: bool,
 ) -> Tokens:
     room = request.prompt_room(context)
-    if len(tokens) <= room:
+    if cells_of(tokens) <= room:
         return tokens
-    head = np.array(encode([request.memory], vocabulary, add_bos=request.add_bos), np.int32)
-    if len(head) >= room:
+    head = np.array(
+        encode([request.memory], vocabulary, add_bos=request.add_bos, marks=marks), np.int32
+    )
+    if cells_of(head) >= room:
         limit = request.usable(context)
-        if len(tokens) < limit:
+        if cells_of(tokens) < limit:
             return tokens
-        raise PromptTooLong(len(head), limit, "The memory alone")
+        raise PromptTooLong(
+            cells_of(head),
+            limit,
+            "The memory with its pictures" if has_pictures(head) else "The memory alone",
+        )
     # Where the memory's last token merged with the prompt's first, the merged one is history.
     history = tokens[shared_prefix_length(head, tokens) :]
-    history = history[len(head) - room :]
+    history = ending_in(history, room - cells_of(head))
     step = int(STEP_SHARE * len(history))
     if in_steps and step > WINDOW:
         # Chosen by the text itself, so it holds even if the frontend drops old messages too.
-        history = history[int(window_hashes(history[: step + WINDOW]).argmin()) :]
+        first = int(window_hashes(history[: step + WINDOW]).argmin())
+        history = ending_in(history, cells_of(history[first:]))
     return np.concatenate([head, history])

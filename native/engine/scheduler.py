@@ -82,7 +82,7 @@ class Scheduler:
             job.lease = None
 
     def _free_cells(self) -> int:
-        return self.cache.capacity - sum(lease.goal_length for lease in self.running.values())
+        return self.cache.capacity - sum(lease.goal_cells for lease in self.running.values())
 
     def _park_overflow(self) -> None:
         while self._free_cells() < 0:
@@ -102,7 +102,7 @@ class Scheduler:
             if self._awaits_shared_prefix(job):
                 continue
             room = self._free_cells()
-            length = job.lease.goal_length if job.lease else len(job.prompt.tokens)
+            length = job.lease.goal_cells if job.lease else job.prompt.cells
             headroom = sum(
                 min(_HEADROOM, other.max_tokens - other.reply_tokens)
                 for other in (job, *self.running)
@@ -163,9 +163,10 @@ class Scheduler:
         reading = [(job, lease) for job, lease in self.running.items() if job not in batch]
         # The prompt with the least left goes first, so a swipe never waits for a cold chat.
         for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
-            if room:
+            if room > 0:
                 # A batch's prompts round by their company anyway.
-                batch[job] = lease.next_slice(room, last_apart=not job.request.is_one_of_many)
+                part = lease.next_slice(room, last_apart=not job.request.is_one_of_many)
+                batch[job] = self.cache.pool.narrowed(part, job.prompt.tokens)
                 room -= len(batch[job].tokens)
         return batch
 

@@ -31,7 +31,9 @@ LLAMA_ROPE_TYPE_NONE = -1
 LLAMA_ROPE_TYPE_NORM = 0
 LLAMA_ROPE_TYPE_NEOX = 2
 LLAMA_VOCAB_TYPE_BPE = 2
+LLAMA_VOCAB_TYPE_WPM = 3
 LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY = 1
+MTMD_INPUT_CHUNK_TYPE_TEXT = 0
 # By the prefix of their names in C.
 ENUMS = {
     "GGML_TYPE": {
@@ -40,6 +42,7 @@ ENUMS = {
     },
     "LLAMA_FLASH_ATTN_TYPE": {"auto": -1, "disabled": 0, "enabled": 1},
     "LLAMA_LOAD_MODE": {"auto": -1, "none": 0, "mlock": 2, "mmap_mlock": 3},
+    "LLAMA_POOLING_TYPE": {"unspecified": -1, "none": 0, "mean": 1, "cls": 2, "last": 3, "rank": 4},
     "LLAMA_ROPE_SCALING_TYPE": {"unspecified": -1, "none": 0, "linear": 1, "yarn": 2},
     "LLAMA_SPLIT_MODE": {"none": 0, "layer": 1, "row": 2, "tensor": 3},
 }  # fmt: skip
@@ -54,6 +57,10 @@ ggml_backend_rpc_start_server = CFUNCTYPE(None, c_char_p, c_char_p, c_size_t, c_
 
 class ggml_init_params(Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+class gguf_init_params(Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
 
 
 class ggml_type_traits(Structure):
@@ -166,6 +173,34 @@ class llama_sampler_chain_params(Structure):
     _fields_ = (("no_perf", c_bool),)
 
 
+class mtmd_context_params(Structure):
+    _fields_ = (
+        ("use_gpu", c_bool),
+        ("device", c_void_p),
+        ("print_timings", c_bool),
+        ("n_threads", c_int),
+        ("image_marker", c_char_p),
+        ("media_marker", c_char_p),
+        ("flash_attn_type", c_int),
+        ("warmup", c_bool),
+        ("image_min_tokens", c_int),
+        ("image_max_tokens", c_int),
+        ("cb_eval", c_void_p),
+        ("cb_eval_user_data", c_void_p),
+        ("batch_max_tokens", c_int32),
+        ("progress_callback", c_void_p),
+        ("progress_callback_user_data", c_void_p),
+    )
+
+
+class mtmd_input_part(Structure):
+    _fields_ = (("text", c_void_p), ("bitmap", c_void_p))
+
+
+class mtmd_decoder_pos(Structure):
+    _fields_ = (("t", c_uint32), ("x", c_uint32), ("y", c_uint32), ("z", c_uint32))
+
+
 # Each function's result, and then its arguments.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     # The library and its devices
@@ -248,6 +283,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_n_ctx": (c_uint32, c_void_p),
     "llama_n_batch": (c_uint32, c_void_p),
     "llama_decode": (c_int32, c_void_p, llama_batch),
+    "llama_set_causal_attn": (None, c_void_p, c_bool),
     "llama_synchronize": (None, c_void_p),
     "llama_set_abort_callback": (None, c_void_p, ggml_abort_callback, c_void_p),
     "llama_get_logits_ith": (POINTER(c_float), c_void_p, c_int32),
@@ -262,6 +298,17 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_state_seq_get_size_ext": (c_size_t, c_void_p, c_int32, c_uint32),
     "llama_state_seq_get_data_ext": (c_size_t, c_void_p, c_void_p, c_size_t, c_int32, c_uint32),
     "llama_state_seq_set_data_ext": (c_size_t, c_void_p, c_void_p, c_size_t, c_int32, c_uint32),
+    # Embeddings
+    "gguf_init_from_file": (c_void_p, c_char_p, gguf_init_params),
+    "gguf_find_tensor": (c_int64, c_void_p, c_char_p),
+    "gguf_free": (None, c_void_p),
+    "llama_model_n_embd_inp": (c_int32, c_void_p),
+    "llama_model_n_embd_out": (c_int32, c_void_p),
+    "llama_vocab_sep": (c_int32, c_void_p),
+    "llama_vocab_get_add_eos": (c_bool, c_void_p),
+    "llama_vocab_get_add_sep": (c_bool, c_void_p),
+    "llama_pooling_type": (c_int, c_void_p),
+    "llama_get_embeddings_seq": (POINTER(c_float), c_void_p, c_int32),
     # Samplers
     "llama_sampler_accept": (None, c_void_p, c_int32),
     "llama_sampler_apply": (None, c_void_p, c_void_p),
@@ -295,4 +342,29 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_sampler_init_temp": (c_void_p, c_float),
     "llama_sampler_init_top_k": (c_void_p, c_int32),
     "llama_sampler_init_top_p": (c_void_p, c_float, c_size_t),
+}
+# Those of libmtmd, which is loaded only for a model that sees pictures.
+MTMD_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "mtmd_log_set": (None, ggml_log_callback, c_void_p),
+    "mtmd_context_params_default": (mtmd_context_params,),
+    "mtmd_init_from_file": (c_void_p, c_char_p, c_void_p, mtmd_context_params),
+    "mtmd_free": (None, c_void_p),
+    "mtmd_support_vision": (c_bool, c_void_p),
+    "mtmd_decode_use_non_causal": (c_bool, c_void_p, c_void_p),
+    "mtmd_decode_use_mrope": (c_bool, c_void_p),
+    "mtmd_bitmap_init": (c_void_p, c_uint32, c_uint32, c_char_p),
+    "mtmd_bitmap_free": (None, c_void_p),
+    "mtmd_tokenize_from_parts": (c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_bool),
+    "mtmd_input_chunks_init": (c_void_p,),
+    "mtmd_input_chunks_size": (c_size_t, c_void_p),
+    "mtmd_input_chunks_get": (c_void_p, c_void_p, c_size_t),
+    "mtmd_input_chunks_free": (None, c_void_p),
+    "mtmd_input_chunk_get_type": (c_int, c_void_p),
+    "mtmd_input_chunk_get_tokens_text": (POINTER(c_int32), c_void_p, c_void_p),
+    "mtmd_input_chunk_get_tokens_image": (c_void_p, c_void_p),
+    "mtmd_input_chunk_get_n_tokens": (c_size_t, c_void_p),
+    "mtmd_input_chunk_get_n_pos": (c_int32, c_void_p),
+    "mtmd_image_tokens_get_decoder_pos": (mtmd_decoder_pos, c_void_p, c_int32, c_size_t),
+    "mtmd_encode_chunk": (c_int32, c_void_p, c_void_p),
+    "mtmd_get_output_embd": (POINTER(c_float), c_void_p),
 }

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Bytes, Logits, Tokens
 from tapster.native.errors import EngineError, RestoreFailed, StartupError
 from tapster.native.libllama import bindings, breakdown
+from tapster.native.libllama.batches import Batch
 from tapster.native.libllama.devices import Gpu
 from tapster.native.libllama.library import api, take_errors
 from tapster.native.libllama.model import Model
@@ -29,6 +31,21 @@ _ABORTED = 2
 
 
 @dataclass(frozen=True)
+class Rows:
+    """What a projector made of a picture's tile, or a part of that. Each row fills one cell."""
+
+    values: NDArray[np.float32]
+    # Under M-RoPE, each row's time, y and x, counted from the tile's position.
+    grid: NDArray[np.int32] | None
+    looks_both_ways: bool
+
+    def positions(self, first: int) -> NDArray[np.int32]:
+        if self.grid is None:
+            return np.arange(first, first + len(self.values), dtype=np.int32)
+        return np.pad(self.grid + first, ((0, 1), (0, 0)))
+
+
+@dataclass(frozen=True)
 class Slice:
     """Tokens that continue a sequence at its end."""
 
@@ -38,6 +55,8 @@ class Slice:
     wants_logits: bool = False
     # All slices of a batch have the same.
     adapters: Adapters = ()
+    # Evaluated in place of the tokens, if those stand for a picture.
+    rows: Rows | None = None
 
 
 def _parameters(settings: ModelSettings, cells: int, sequences: int) -> Any:
@@ -150,6 +169,30 @@ class Context:
     def _run(self, slices: Sequence[Slice]) -> tuple[int, list[int | None]]:
         (adapters,) = {part.adapters for part in slices}
         self._switch_to(adapters)
+        # Pictures go first, since a later step would overwrite the logits.
+        for part in slices:
+            if part.rows and (code := self._run_rows(part, part.rows)):
+                return code, [None] * len(slices)
+        texts = [part for part in slices if not part.rows]
+        code, rows = self._run_tokens(texts) if texts else (0, [])
+        return code, [None if part.rows else rows.pop(0) for part in slices]
+
+    def _run_rows(self, part: Slice, rows: Rows) -> int:
+        positions, code = rows.positions(part.position), 0
+        if rows.looks_both_ways:
+            api.llama_set_causal_attn(self._handle, False)
+        for start in range(0, len(rows.values), self.batch_size):
+            some = slice(start, start + self.batch_size)
+            owners = np.full(len(rows.values[some]), part.sequence, np.int32)
+            batch = Batch(rows.values[some], positions[..., some], owners, has_outputs=False)
+            if code := api.llama_decode(self._handle, batch.struct):
+                break
+        api.llama_synchronize(self._handle)
+        api.llama_set_causal_attn(self._handle, True)
+        self._pin(part.sequence, part.position)
+        return code
+
+    def _run_tokens(self, slices: Sequence[Slice]) -> tuple[int, list[int | None]]:
         last, filler = slices[-1], 0
         depth = last.position + len(last.tokens)
         if self.padding and not last.wants_logits:

@@ -68,7 +68,7 @@ def load(folder: Path) -> None:
     # Windows does not look for a function in a library's dependencies, so each is opened.
     files = [_required(folder, name) for name in ("ggml-base", "ggml", "llama")]
     libraries = [open_library(file) for file in files]
-    _bind(libraries, folder)
+    _bind(bindings.FUNCTIONS, libraries, folder)
     _check_version(folder)
     api.llama_log_set(_log_callback, None)
     api.ggml_backend_load_all_from_path(str(folder).encode())
@@ -78,6 +78,18 @@ def load(folder: Path) -> None:
         )
     api.llama_backend_init()
     _loaded.append(Library(folder, files[-1], libraries[-1]))
+
+
+def load_mtmd() -> None:
+    """From the build that is loaded. Raises `StartupError`."""
+    folder = loaded().folder
+    if not (file := pinned.library_file(folder, "mtmd")):
+        raise StartupError(
+            f"The llama.cpp in {folder} has no libmtmd, which pictures need. Build it with "
+            "-DLLAMA_BUILD_MTMD=ON."
+        )
+    _bind(bindings.MTMD_FUNCTIONS, [open_library(file)], folder)
+    api.mtmd_log_set(_log_callback, None)
 
 
 def _required(folder: Path, name: str) -> Path:
@@ -105,8 +117,10 @@ def why_absent(folder: Path, backend: str) -> str:
     return f"Its {backend} back end found no device ({take_errors()})."
 
 
-def _bind(libraries: list[ctypes.CDLL], folder: Path) -> None:
-    for name, (result, *arguments) in bindings.FUNCTIONS.items():
+def _bind(
+    functions: dict[str, tuple[Any, ...]], libraries: list[ctypes.CDLL], folder: Path
+) -> None:
+    for name, (result, *arguments) in functions.items():
         owner = next((library for library in libraries if hasattr(library, name)), None)
         if owner is None:
             raise _wrong_version(folder, f"it has no {name}")

@@ -79,7 +79,7 @@ def not_a_model(path: Path, what: str) -> StartupError:
 
 def _explain(path: Path, cause: str) -> StartupError:
     if "CLIP cannot be used as main model" in cause:
-        return not_a_model(path, "a vision projector (mmproj), which lets a model see pictures")
+        return not_a_model(path, "a vision projector (mmproj), which goes after --mmproj")
     if unknown := re.search(r"unknown (model architecture|pre-tokenizer type): '(.*?)'", cause):
         return StartupError(
             f"{path} has the {unknown[1]} {unknown[2]!r}, which llama.cpp {pinned.RELEASE} does "

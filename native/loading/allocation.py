@@ -20,7 +20,10 @@ def allocate(
     model = Model(path, weights, report)
     cleanup.callback(model.close)
     if not model.writes_text:
-        raise StartupError(f"{path} does not write text token by token. Use a chat model.")
+        raise StartupError(
+            f"{path} does not write text token by token. Use a chat model. An embedding model "
+            "goes after --embedding-model."
+        )
     if size > (_longest_position(model) or size):
         raise StartupError(
             f"This model has no position past {_longest_position(model)}. Lower --ctx-size."

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 # Left for the system, the server and the frontend.
 _RAM_MARGIN = 1024 * MIB
+# A guess at what a projector computes in, since libmtmd tells that only to C++.
+_PROJECTOR_WORK = 512 * MIB
 _DRAFTS = ("eagle3", "dflash", "gemma4-assistant")
 
 
@@ -132,6 +134,12 @@ class Fitter:
             for free, margin in zip(self._free, margins, strict=True)
         ]
         ram = hardware.free_ram() - cache_ram_budget(self._spec.cache) - _RAM_MARGIN
+        if projector := self._spec.projector:
+            size = projector.path.stat().st_size + _PROJECTOR_WORK
+            if gpus and projector.may_use_gpu:
+                gpus[0] -= size
+            else:
+                ram -= size
         return Budget(tuple(max(0, room) for room in gpus), ram - (0 if gpus else adapters))
 
     def describe(self, placement: Placement, use: MemoryUse | None) -> Fit:

@@ -25,6 +25,7 @@ from tapster.native.loading.hf_vocabulary import HfVocabulary
 from tapster.native.loading.identity import file_identity, fingerprint
 from tapster.native.loading.placement import USUAL_CONTEXT
 from tapster.native.loading.reuse import choose_reuse
+from tapster.native.loading.seeing import open_gallery
 from tapster.native.memory import MIB, Fit, Placement
 from tapster.native.settings import EngineSpec, ModelSettings
 
@@ -68,6 +69,9 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     ram = cache_ram_budget(spec.cache)
     reuse = choose_reuse(model, context, vocabulary, fitter.settings, ram, cleanup)
     log.info("Cache: %s.", reuse.description)
+    if spec.projector:
+        gpu = gpus[0] if any(placement.layers) else None
+        reuse.pool.gallery = open_gallery(spec.projector, model, gpu, fitter.settings, cleanup)
     name = fingerprint(spec, identity, _is_stretched(model, context), type(reuse.pool).__name__)
     disk = _open_disk(spec, name, cleanup)
     disk_mib = spec.cache.disk_mib if disk else 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tapster.native.backend import ModelInfo, Status
+from tapster.native.embeddings import Embedded, EmbedderSpec, EmbeddingRequest
 from tapster.native.errors import TapsterError
 from tapster.native.events import Event
 from tapster.native.memory import Fit
@@ -48,6 +49,14 @@ class Tokenize(Command[list[int]]):
 
 
 @dataclass(frozen=True)
+class CountWithPictures(Command[int]):
+    """Each picture's mark counts as the picture."""
+
+    text: str
+    add_bos: bool
+
+
+@dataclass(frozen=True)
 class Detokenize(Command[list[bytes]]):
     tokens: Sequence[int]
 
@@ -60,6 +69,19 @@ class GetStatus(Command[Status]):
 @dataclass(frozen=True)
 class Forget(Command[None]):
     owner: str
+
+
+@dataclass(frozen=True)
+class LoadEmbedder(Command[None]):
+    """In place of `Load`. Such a process then answers only `Embed`."""
+
+    spec: EmbedderSpec
+    log_level: int
+
+
+@dataclass(frozen=True)
+class Embed(Command[Embedded]):
+    request: EmbeddingRequest
 
 
 @dataclass(frozen=True)

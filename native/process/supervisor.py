@@ -10,6 +10,7 @@ from tapster.native.backend import Generation, ModelInfo, ReportProgress, Status
 from tapster.native.errors import SHUTTING_DOWN, StartupError, TapsterError, Unavailable
 from tapster.native.loading.identity import file_stamps
 from tapster.native.memory import Fit
+from tapster.native.pictures import MARK
 from tapster.native.process import messages
 from tapster.native.process.child import Child, EngineDied
 from tapster.native.request import EngineRequest
@@ -121,6 +122,8 @@ class LocalBackend:
         return await child.start(request)
 
     async def count_tokens(self, text: str, *, add_bos: bool) -> int:
+        if self.info.sees_pictures and MARK.search(text):
+            return await (await self._running()).call(messages.CountWithPictures(text, add_bos))
         return len(await self.tokenize(text, add_bos=add_bos))
 
     async def tokenize(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:

@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from typing import Any, BinaryIO
 import psutil
 
 from tapster.native.backend import ModelInfo, Status
+from tapster.native.embedding.embedder import Embedder
 from tapster.native.engine.engine import Engine
 from tapster.native.engine.job import Job
 from tapster.native.errors import EngineError, TapsterError
@@ -88,6 +90,7 @@ class _Stream:
 
 class _Worker:
     _engine: Engine
+    _embedder: Embedder
 
     def __init__(self, pipe: _Pipe) -> None:
         self._pipe = pipe
@@ -102,6 +105,8 @@ class _Worker:
             case messages.Numbered(number, command):
                 if isinstance(command, messages.Start):
                     self._streams[number] = _Stream(number, self._pipe, self._streams)
+                elif isinstance(command, messages.LoadEmbedder):
+                    _yield_to_the_chat_model()
                 self._threads.submit(self._answer, number, command)
 
     def _answer(self, number: int, command: messages.Command[Any]) -> None:
@@ -122,6 +127,8 @@ class _Worker:
                 return self._start(number, request)
             case messages.Tokenize(text, add_bos, parse_special):
                 return self._engine.tokenize(text, add_bos, parse_special)
+            case messages.CountWithPictures(text, add_bos):
+                return self._engine.count_with_pictures(text, add_bos)
             case messages.Detokenize(tokens):
                 return self._engine.pieces(tokens)
             case messages.DryRun(spec):
@@ -134,6 +141,11 @@ class _Worker:
                 return Status(facts, self._engine.cached_chats(), audit.drift)
             case messages.Forget(owner):
                 self._engine.forget(owner)
+            case messages.LoadEmbedder(spec, log_level):
+                logging.getLogger("tapster").setLevel(log_level)
+                self._embedder = Embedder(spec)
+            case messages.Embed(request):
+                return self._embedder.embed(request)
             case messages.Close():
                 self._engine.close()
         return None
@@ -151,7 +163,15 @@ class _Worker:
             del self._streams[number]
             raise
         stream.attach(job)
-        return b"".join(self._engine.pieces(job.prompt.tokens.tolist())).decode(errors="replace")
+        return self._engine.prompt_text(job)
+
+
+def _yield_to_the_chat_model() -> None:
+    """On Linux only the threads that start after this get the lower priority."""
+    if sys.platform == "win32":
+        psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+    else:
+        os.nice(5)
 
 
 def _exit_on_thread_death(death: threading.ExceptHookArgs) -> None:

@@ -7,10 +7,8 @@ _ONE = (*EMPTY, 1)
 
 # Each with the values at which it changes nothing. A program that sends these relies on them.
 REFUSED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "images or audio": {
-        **dict.fromkeys(("images", "image_data", "audio"), EMPTY),
-        "modalities": (*EMPTY, ["text"]),
-    },
+    "audio": {"audio": EMPTY, "modalities": (*EMPTY, ["text"])},
+    "this older form; send pictures in images or multimodal_data": {"image_data": EMPTY},
     "this field": {
         **dict.fromkeys(("suffix", "n_indent", "reasoning_budget_message"), EMPTY),
         "post_sampling_probs": EMPTY,

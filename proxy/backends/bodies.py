@@ -1,11 +1,13 @@
 """Writes a request in another server's words, and says once what that server cannot do."""
 
+import base64
 import re
 import secrets
 from typing import Any
 
 from tapster.native.chat import Message, RemoteChat
 from tapster.native.errors import RequestError
+from tapster.native.pictures import MARK, Picture
 from tapster.native.request import EngineRequest, Sampling, Thinking
 from tapster.native.warn_once import warn_once
 from tapster.presets.families.chat_template import continues
@@ -155,6 +157,11 @@ def write_body(request: EngineRequest, kind: ServerKind, model: str, context: in
 
 
 def _text_body(request: EngineRequest, kind: ServerKind, model: str, context: int) -> Json:
+    if request.pictures:
+        raise RequestError(
+            f"The backend, {kind.title}, gets pictures only in a chat that it lays out itself, "
+            "and not in a text prompt or a character's format."
+        )
     if request.score_prompt:
         raise RequestError("gives the prompt's logprobs only with a local model", "echo")
     is_text = all(isinstance(piece, str) for piece in request.prompt)
@@ -212,7 +219,7 @@ def _chat_body(
     if continues(messages[-1]) and not is_begun and len(messages) > 1:
         messages.pop()
     body = _settings(request, names, context) | {
-        "messages": list(map(_message, messages)),
+        "messages": [_with_pictures(_message(message), request.pictures) for message in messages],
         "stream": True,
         "stream_options": {"include_usage": True},
     }
@@ -235,6 +242,22 @@ def _chat_body(
         body |= {} if use.parallel_calls else {"parallel_tool_calls": False}
     body |= {"genkey": secrets.token_hex(8)} if kind.abort_path else {}
     return body | ({"model": model} if model else {})
+
+
+def _with_pictures(turn: Json, pictures: tuple[Picture, ...]) -> Json:
+    by_mark, content = {picture.mark: picture for picture in pictures}, turn["content"]
+    parts: list[Json] = []
+    start = 0
+    for mark in MARK.finditer(content) if pictures else ():
+        if picture := by_mark.get(mark[0]):
+            url = f"data:{picture.media_type};base64,{base64.b64encode(picture.data).decode()}"
+            parts.append({"type": "text", "text": content[start : mark.start()]})
+            parts.append({"type": "image_url", "image_url": {"url": url}})
+            start = mark.end()
+    if not parts:
+        return turn
+    parts.append({"type": "text", "text": content[start:]})
+    return turn | {"content": [part for part in parts if part.get("text") != ""]}
 
 
 def _message(message: Message) -> Json:

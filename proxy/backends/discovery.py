@@ -69,6 +69,8 @@ async def discover(connection: Connection, entry: ModelEntry) -> ServerInfo:
     if kind.name in ("llama-server", "tabbyapi"):
         props = await _probe(connection, "/props", must_be_let_in=True)
         context = _dig(props, "default_generation_settings", "n_ctx")
+    elif kind.name == "tapster":
+        props = await _probe(connection, "/props")
     elif kind.protocol in ("koboldcpp", "koboldai"):
         context = _dig(await connection.ask("GET", "/api/v1/config/max_context_length"), "value")
         shown = _dig(await connection.ask("GET", "/api/v1/model"), "result")
@@ -107,6 +109,8 @@ async def discover(connection: Connection, entry: ModelEntry) -> ServerInfo:
         control_spellings=tuple({bos, eos, *_CONTROL.findall(template)}),
         takes_messages=bool(kind.chat_path),
         tokenizes=kind.tokenize is not None,
+        # A server that does not tell is left to refuse them itself.
+        sees_pictures=bool(kind.chat_path) and _dig(props, "modalities", "vision") is not False,
     )
     log.info(
         "The backend at %s is %s, running %s with a context of %d.",

@@ -11,33 +11,37 @@ from tapster.presets.families.chat_template import continues
 from tapster.presets.families.family import THINK_CLOSE, THINK_OPEN
 from tapster.presets.settings.aliases import optional
 from tapster.presets.settings.forms import Json, listed, switch, table, text
+from tapster.proxy.dialects.pictures import Pictures
 
 _ROLES = {"developer": "system", "function": "tool"}
 
 
-def messages(value: Any) -> list[Message]:
+def messages(value: Any, pictures: Pictures | None = None) -> list[Message]:
+    """`pictures` takes in those that the messages hold."""
+    pictures = pictures or Pictures()
     if not listed(value):
         raise ValueError("must hold at least one message")
     parsed = []
     called: dict[str, str] = {}
     for index, item in enumerate(value):
         try:
-            parsed.append(_message(table(item), called))
+            parsed.append(_message(table(item), called, pictures))
         except ValueError as error:
             raise ValueError(f"message {index}: {error}") from error
     return parsed
 
 
-def _message(item: Json, called: dict[str, str]) -> Message:
+def _message(item: Json, called: dict[str, str], pictures: Pictures) -> Message:
     """`called` gives the names of earlier calls by their ids, the latest last."""
     role: Any = _ROLES.get(str(item.get("role")), item.get("role"))
     if role not in ("system", "user", "assistant", "tool"):
         raise ValueError("role must be system, user, assistant or tool")
     content = "" if item.get("content") is None else item["content"]
     if isinstance(content, list):
-        content = "\n".join(map(_text_part, content))
+        content = _joined(content, pictures)
     if not isinstance(content, str):
         raise ValueError("content must be text")
+    content = pictures.listed(item.get("images") or []) + content
     name, call_id = text(item.get("name") or ""), ""
     if role == "tool":
         # The older form has no ids: a result answers the latest call.
@@ -77,10 +81,18 @@ def _call(item: Json, called: dict[str, str]) -> ToolCall:
     return call
 
 
-def _text_part(part: Any) -> str:
-    if table(part).get("type") != "text":
-        raise ValueError("only text content is supported, not images, audio or files")
-    return text(part.get("text"))
+def _joined(parts: list[Any], pictures: Pictures) -> str:
+    """A new line parts two texts. A picture has the model's own markup around it."""
+    pieces, follows_text = [], False
+    for part in map(table, parts):
+        if mark := pictures.part(part):
+            pieces.append(mark)
+        elif part.get("type") == "text":
+            pieces += ["\n" * follows_text, text(part.get("text"))]
+        else:
+            raise ValueError("only text and pictures are supported, not audio, video or files")
+        follows_text = not mark
+    return "".join(pieces)
 
 
 def _tool(function: Any) -> Tool:

@@ -1,6 +1,7 @@
 """The KoboldAI and KoboldCpp API."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +9,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tapster.native.errors import RequestError
+from tapster.native.errors import RequestError, Unavailable
 from tapster.native.events import Done, Event, Text, Usage
 from tapster.presets.replies.reader import joined
 from tapster.presets.settings import forms, orders
@@ -21,6 +22,7 @@ from tapster.proxy.dialects.reading import read_without_echo
 from tapster.proxy.http.body import read_body
 from tapster.proxy.http.delivery import Delivery
 from tapster.proxy.http.errors import Problem
+from tapster.proxy.serving.embedders import Embedders
 from tapster.proxy.serving.encoding import Outcome
 from tapster.proxy.serving.service import Service
 
@@ -128,17 +130,18 @@ async def _soft_prompt(http: HttpRequest) -> Response:
 class KoboldApi:
     dialect = DIALECT
 
-    def __init__(self, service: Service, requests: OpenRequests, *, protected: bool) -> None:
+    def __init__(
+        self, service: Service, embedders: Embedders, requests: OpenRequests, *, protected: bool
+    ) -> None:
         self._service, self._requests = service, requests
-        server = {"result": _SERVER_NAME, "version": _SERVER_VERSION, "protected": protected}
-        server |= dict.fromkeys(("txt2img", "vision", "transcribe"), False)
+        self._embedders, self._is_protected = embedders, protected
         self.routes = [
             Route("/api/v1/model", self._model),
             _fact("/api/v1/info/version", {"result": _API_VERSION}),
             _fact("/api/v1/config/max_length", {"value": DEFAULT_MAX_LENGTH}),
             Route("/api/v1/config/max_context_length", self._context),
             Route("/api/extra/true_max_context_length", self._context),
-            _fact("/api/extra/version", server),
+            Route("/api/extra/version", self._version),
             Route("/api/extra/perf", self._perf),
             Route("/api/v1/generate", partial(self._generate, stream=False), methods=["POST"]),
             Route(
@@ -153,6 +156,16 @@ class KoboldApi:
             Route("/api/extra/abort", self._abort, methods=["POST"]),
             Route("/api/extra/tokencount", self._count_tokens, methods=["POST"]),
         ]
+
+    async def _version(self, _: HttpRequest) -> Response:
+        """It is asked while the model loads, too."""
+        sees = False
+        with suppress(Unavailable):
+            sees = (await self._service.latest_model()).info.sees_pictures
+        server = {"result": _SERVER_NAME, "version": _SERVER_VERSION}
+        abilities = {"vision": sees, "embeddings": self._embedders.embeds}
+        lacking = dict.fromkeys(("txt2img", "transcribe"), False)
+        return JSONResponse({**server, "protected": self._is_protected, **abilities, **lacking})
 
     async def _model(self, _: HttpRequest) -> Response:
         return JSONResponse({"result": (await self._service.latest_model()).info.name})

@@ -11,6 +11,7 @@ from tapster.proxy.dialects.dialect import LLAMA_DEFAULTS
 from tapster.proxy.dialects.llamacpp_shapes import DIALECT, LlamaCppEncoder, generation_settings
 from tapster.proxy.dialects.open_requests import OpenRequests
 from tapster.proxy.dialects.openai_shapes import FINGERPRINT
+from tapster.proxy.dialects.pictures import MEDIA_MARKER
 from tapster.proxy.dialects.reading import read_chat, read_without_echo
 from tapster.proxy.http.body import read_body
 from tapster.proxy.http.delivery import Delivery
@@ -56,7 +57,8 @@ class LlamaCppApi:
             "chat_template": model.template_source,
             "bos_token": info.bos,
             "eos_token": info.eos,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": info.sees_pictures, "audio": False},
+            "media_marker": MEDIA_MARKER,
         })  # fmt: skip
 
     async def _slots(self, _: HttpRequest) -> Response:

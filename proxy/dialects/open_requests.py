@@ -1,10 +1,8 @@
 """Starts a caller's replies, and finds them again for Kobold's abort and polling."""
 
-import asyncio
 from collections import deque
 from dataclasses import dataclass, replace
 
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from tapster.native.events import Text
@@ -14,7 +12,7 @@ from tapster.presets.request import Request
 from tapster.presets.settings import forms
 from tapster.presets.settings.aliases import optional
 from tapster.presets.settings.forms import Json
-from tapster.proxy.http.delivery import disconnect
+from tapster.proxy.http.delivery import unless_gone
 from tapster.proxy.http.keys import Keys
 from tapster.proxy.serving.batch import Batch
 from tapster.proxy.serving.completion import Completion
@@ -92,16 +90,8 @@ class OpenRequests:
 
     async def _complete_unless_gone(self, http: HttpRequest, batch: Batch) -> Completion:
         # Loading a model takes long, and a remote server may send nothing until its first token.
-        starting = asyncio.create_task(self._service.complete(batch, http.scope["route"].path))
-        leaving = asyncio.create_task(disconnect(http.receive))
-        try:
-            await asyncio.wait([starting, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not starting.done():
-                raise ClientDisconnect
-            return starting.result()
-        finally:
-            starting.cancel()
-            leaving.cancel()
+        starting = self._service.complete(batch, http.scope["route"].path)
+        return await unless_gone(starting, http.receive)
 
     def _set_finished_aside(self) -> None:
         for request in [request for request in self._open if request.has_finished]:

@@ -11,12 +11,14 @@ from tapster.presets.settings.values import RequestSettings
 from tapster.proxy.dialects import chats, refusals
 from tapster.proxy.dialects.constraints import read_constraint
 from tapster.proxy.dialects.dialect import Dialect
+from tapster.proxy.dialects.pictures import Pictures
 from tapster.proxy.serving.batch import Batch
 
 MOST_PROMPTS = 2048
 MOST_N = 128
 MOST_REPLIES = 8192
 _NO_ECHO = {"echo": unsupported.EMPTY}
+_NO_IMAGES = {"images": unsupported.EMPTY}
 _NOTHING_SET = RequestSettings()
 
 
@@ -39,9 +41,14 @@ def _read_common(body: Json, dialect: Dialect, owner: str) -> Request:
 
 def read_chat(body: Json, dialect: Dialect, owner: str) -> Batch:
     refusals.refuse(body, _NO_ECHO, "works only on /v1/completions")
-    messages, ending = chats.with_ending(body, required(body, "messages", chats.messages))
+    refusals.refuse(body, _NO_IMAGES, "belongs inside a message")
+    pictures = Pictures()
+    chat = required(body, "messages", lambda value: chats.messages(value, pictures))
+    messages, ending = chats.with_ending(body, chat)
     tool_use, common = chats.read_tools(body), _read_common(body, dialect, owner)
-    request = replace(common, messages=messages, tool_use=tool_use, ending=ending)
+    request = replace(
+        common, messages=messages, tool_use=tool_use, ending=ending, pictures=pictures.all
+    )
     return Batch([request], _read_n(body))
 
 
@@ -52,12 +59,17 @@ def read_without_echo(body: Json, dialect: Dialect, owner: str) -> Batch:
 
 def read_prompts(body: Json, dialect: Dialect, owner: str) -> Batch:
     refusals.refuse(body, refusals.TOOLS, "works only on /v1/chat/completions")
-    prompts, n = required(body, "prompt", forms.prompts), _read_n(body)
+    pictures, n = Pictures(), _read_n(body)
+    prompts = required(body, "prompt", lambda value: forms.prompts(pictures.placed(value)))
+    # As in KoboldCpp, these stand ahead of the text, and outlast any cut of it.
+    if marks := optional(body, "images", pictures.listed, ""):
+        body = body | {"memory": marks + optional(body, "memory", forms.text, "")}
     if len(prompts) > MOST_PROMPTS:
         raise RequestError(f"is over the limit of {MOST_PROMPTS} prompts", "prompt")
     if len(prompts) * n > MOST_REPLIES:
         raise RequestError(f"makes more than the limit of {MOST_REPLIES} replies", "n")
     common, echo = _read_common(body, dialect, owner), optional(body, "echo", forms.switch, False)
+    common = replace(common, pictures=pictures.all)
     return Batch([replace(common, prompt=tuple(prompt), echo=echo) for prompt in prompts], n)
 
 

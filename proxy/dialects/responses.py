@@ -27,14 +27,21 @@ def _text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     if not all("text" in table(part) for part in listed(content)):
-        raise ValueError("only text content is supported, not images, audio or files")
+        raise ValueError("reasoning must be text")
     return "\n".join(text(part["text"]) for part in content)
+
+
+def _parts(content: Any) -> Any:
+    """Its kinds of text are all a chat's one kind."""
+    if isinstance(content, str):
+        return content
+    return [part | {"type": "text"} if "text" in table(part) else part for part in listed(content)]
 
 
 def _turn(item: Json) -> Json:
     match item.get("type", "message"):
         case "message":
-            return {"role": item.get("role"), "content": _text_of(item.get("content") or "")}
+            return {"role": item.get("role"), "content": _parts(item.get("content") or "")}
         case "reasoning":
             thought = _text_of(item.get("content") or item.get("summary") or "")
             return {"role": "assistant", "reasoning_content": thought}
@@ -44,7 +51,7 @@ def _turn(item: Json) -> Json:
                 "tool_calls": [{"id": item.get("call_id"), "function": item}],
             }
         case "function_call_output":
-            output = _text_of(item.get("output") or "")
+            output = _parts(item.get("output") or "")
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
     raise ValueError(f"an item of type {str(item['type'])[:40]!r} is not supported")
 

@@ -1,6 +1,7 @@
 """Reads a request's JSON body."""
 
 import json
+import re
 
 from starlette.requests import Request
 
@@ -9,6 +10,14 @@ from tapster.presets.settings.forms import Json
 from tapster.proxy.http.errors import HttpError
 
 MOST_BYTES = 16 * 2**20
+# A chat sends all its pictures with every turn.
+MOST_BYTES_WITH_PICTURES = 64 * 2**20
+# Base64 that starts as a PNG, JPEG, WebP, GIF or BMP file does. JSON may escape a slash.
+_PICTURE = re.compile(rb'[",](?:iVBORw0KGg|\\?/9j\\?/|UklGR|R0lGOD|Qk)[A-Za-z0-9+/\\_-]{256,}')
+_TOO_LARGE = (
+    f"The body is over the limit of {MOST_BYTES >> 20} MiB, "
+    f"or {MOST_BYTES_WITH_PICTURES >> 20} MiB with its pictures."
+)
 MOST_DEPTH = 100
 _TOO_DEEP = f"The body's JSON is nested too deeply: the limit is {MOST_DEPTH} levels."
 
@@ -18,8 +27,12 @@ async def read_body(request: Request) -> Json:
     raw = bytearray()
     async for chunk in request.stream():
         raw += chunk
-        if len(raw) > MOST_BYTES:
-            raise HttpError(413, f"The body is over the limit of {MOST_BYTES >> 20} MiB.")
+        if len(raw) > MOST_BYTES_WITH_PICTURES:
+            raise HttpError(413, _TOO_LARGE)
+    if len(raw) > MOST_BYTES:
+        pictures = sum(found.end() - found.start() for found in _PICTURE.finditer(raw))
+        if len(raw) - pictures > MOST_BYTES:
+            raise HttpError(413, _TOO_LARGE)
     return parse_body(raw)
 
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
-from typing import Protocol
+from collections.abc import Awaitable
+from typing import Protocol, TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -13,6 +15,8 @@ from tapster.proxy.http.errors import Problem
 from tapster.proxy.serving import encoding
 from tapster.proxy.serving.completion import Completion
 from tapster.proxy.serving.encoding import Encoder
+
+Result = TypeVar("Result")
 
 KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = [
@@ -36,6 +40,19 @@ class Framing(Protocol):
 async def disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def unless_gone(work: Awaitable[Result], receive: Receive) -> Result:
+    """Cancels the work if the caller leaves. The body must have been read."""
+    working, leaving = asyncio.ensure_future(work), asyncio.create_task(disconnect(receive))
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 class Delivery(Response):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tapster.native.errors import (
     OWN_FAULT,
     BackendError,
+    NotOffered,
     PromptTooLong,
     RequestError,
     TapsterError,
@@ -51,6 +52,8 @@ class Problem:
                 return cls(400, str(error), error.field)
             case Unavailable():
                 return cls(503, str(error))
+            case NotOffered():
+                return cls(501, str(error))
             case BackendError():
                 return cls(502, str(error))
             case HttpError():

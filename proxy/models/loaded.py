@@ -1,6 +1,7 @@
 """A model that is ready to use. Each thing that a route may ask of it is one method."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tapster.native.backend import Backend, Generation, ModelInfo, Status
 from tapster.native.request import EngineRequest
@@ -35,7 +36,12 @@ class LoadedModel:
         return self._template.family.thinks or not self.template_source
 
     async def prepare(self, request: Request, selection: Selection) -> PreparedRequest:
-        return await self._builder.prepare(request, selection)
+        prepared = await self._builder.prepare(request, selection)
+        if not request.pictures:
+            return prepared
+        # To the builder a picture is only its mark.
+        with_pictures = prepared.request.model_copy(update={"pictures": request.pictures})
+        return replace(prepared, request=with_pictures)
 
     async def generate(self, request: EngineRequest) -> Generation:
         return await self._backend.start(request)

@@ -1,10 +1,7 @@
 """Finds a local model's files, which may take a download, and starts its engine."""
 
-import asyncio
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,15 +16,12 @@ from tapster.proxy.models.files import gguf_names
 from tapster.proxy.models.files.adapters import locate_adapters
 from tapster.proxy.models.files.locate import locate_model
 from tapster.proxy.models.files.other_tokenizer import OtherTokenizer, locate_tokenizer
+from tapster.proxy.models.files.projectors import locate_projector
+from tapster.proxy.models.finding import find_apart
 
 log = logging.getLogger(__name__)
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_FINDER_THREAD = "tapster-find-model"
-
-
-def is_downloading() -> bool:
-    return any(thread.name == _FINDER_THREAD for thread in threading.enumerate())
 
 
 def _read_template(path: str) -> str:
@@ -49,21 +43,7 @@ class LocalSource:
 
     async def fetch(self) -> None:
         if self._spec is None:
-            found: Future[None] = Future()
-            found.set_running_or_notify_cancel()
-            # A download cannot be interrupted, and a pool's thread would hold up the exit.
-            threading.Thread(
-                target=self._fetch_into, args=(found,), name=_FINDER_THREAD, daemon=True
-            ).start()
-            await asyncio.wrap_future(found)
-
-    def _fetch_into(self, found: Future[None]) -> None:
-        try:
-            self._spec = self._locate()
-        except Exception as error:
-            found.set_exception(error)
-        else:
-            found.set_result(None)
+            self._spec = await find_apart(self._locate)
 
     def _locate(self) -> EngineSpec:
         entry, config = self._entry, self._config
@@ -96,6 +76,7 @@ class LocalSource:
             self._cache_folder,
             self._tokenizer.file,
             locate_adapters(entry, config.data_dir / "models"),
+            locate_projector(entry, file),
         )
 
     async def dry_run(self) -> Fit:

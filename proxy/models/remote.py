@@ -18,6 +18,7 @@ _LOCAL_KEYS = {
         "hf_tokenizer_config_path",
         "chat_template_file",
         "lora",
+        "mmproj",
     ),
 }
 

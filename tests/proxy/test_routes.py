@@ -275,7 +275,7 @@ def test_what_tapster_lacks_is_said(server):
 
     assert server.client.post("/v1/embeddings", json={"input": "a"}).status_code == 501
     assert (
-        "not images" in server.client.post("/v1/chat/completions", json={"messages": picture}).text
+        "sent inline" in server.client.post("/v1/chat/completions", json={"messages": picture}).text
     )
     assert server.client.get("/api/v1/story").json()["detail"]["type"] == "not_found"
 

@@ -17,7 +17,13 @@ from tapster.native.engine.job import Job
 from tapster.native.events import Done, Text, Usage
 from tapster.native.loading.loader import load
 from tapster.native.request import EngineRequest, Sampling
-from tapster.native.settings import CacheSettings, EngineSpec, ModelSettings, TokenizerFile
+from tapster.native.settings import (
+    CacheSettings,
+    EngineSpec,
+    ModelSettings,
+    ProjectorFile,
+    TokenizerFile,
+)
 from tests.support.llama_source import llama_library
 
 _ASIDE = "aside"
@@ -76,6 +82,7 @@ class Rig(ExitStack):
         folder: Path | None = None,
         tokenizer: TokenizerFile | None = None,
         adapters: tuple[AdapterFile, ...] = (),
+        projector: ProjectorFile | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -88,6 +95,7 @@ class Rig(ExitStack):
             folder,
             tokenizer,
             adapters,
+            projector,
         )
         self._adapter_files = adapters
         loaded = load(spec, self)
@@ -116,7 +124,14 @@ class Rig(ExitStack):
         capacity = self.cache.capacity
         adapters = adapters_in_force(request.lora, self._adapter_files)
         reply = Reply(
-            lambda events: Job(request, self.vocabulary, capacity, events, adapters=adapters),
+            lambda events: Job(
+                request,
+                self.vocabulary,
+                capacity,
+                events,
+                adapters=adapters,
+                gallery=self.cache.pool.gallery,
+            ),
             forced,
         )
         self._idle_work.give_way()

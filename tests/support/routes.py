@@ -4,6 +4,7 @@ import re
 
 from tapster.cli.app import build_app
 from tapster.proxy.config import load_config
+from tapster.proxy.serving.embedders import Embedders
 from tapster.proxy.serving.service import Service
 from tapster.webui.site import Site
 
@@ -14,6 +15,6 @@ def route_table() -> list[tuple[str, str]]:
     service = Service(config, None)
     return [
         (method, re.sub(r"\{.*?\}", "1", route.path))
-        for route in build_app(service, Site(service), config).routes
+        for route in build_app(service, Embedders(config), Site(service), config).routes
         for method in sorted(getattr(route, "methods", {"WS"}) - {"HEAD"})
     ]

@@ -1,7 +1,7 @@
 """The files that make up a safetensors checkpoint."""
 
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,9 +14,24 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+# What sentence-transformers adds to a model.
+MODULES = "modules.json"
+POOLING_CONFIG = "1_Pooling/config.json"
+SENTENCE_CONFIG = "sentence_bert_config.json"
+# What a model that sees pictures adds.
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
 
 # Enough to tell whether a model converts, before its weights are fetched.
-METADATA = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, WEIGHTS_INDEX)
+METADATA = (
+    *(CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, WEIGHTS_INDEX),
+    *(MODULES, POOLING_CONFIG, SENTENCE_CONFIG, PREPROCESSOR_CONFIG, PROCESSOR_TEMPLATE),
+)
+_FAMILIES: dict[str, Literal["bert", "smolvlm"]] = {
+    "BertModel": "bert",
+    "BertForSequenceClassification": "bert",
+    "Idefics3ForConditionalGeneration": "smolvlm",
+}
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -33,6 +48,10 @@ class _WeightsIndex(BaseModel):
     weight_map: dict[str, str]
 
 
+class _Architectures(BaseModel):
+    architectures: list[str] | None = None
+
+
 def read_json(path: Path, schema: type[Schema]) -> Schema:
     try:
         return schema.model_validate_json(path.read_bytes())
@@ -42,6 +61,12 @@ def read_json(path: Path, schema: type[Schema]) -> Schema:
         first = error.errors()[0]
         field = ".".join(str(key) for key in first["loc"]) or "the file"
         raise CannotConvert(f"{path.name} is not as expected ({field}: {first['msg']})") from None
+
+
+def family(folder: Path) -> Literal["llama", "bert", "smolvlm"]:
+    """Whatever is neither of the others is read as a Llama, and refused if it is none."""
+    names = read_json(folder / CONFIG, _Architectures).architectures or []
+    return next((_FAMILIES[name] for name in names if name in _FAMILIES), "llama")
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -21,15 +21,23 @@ _CONVERTER_VERSION = 1
 def converted_gguf(folder: Path, name: str, origin: str, models_dir: Path) -> Path:
     """`origin` tells apart checkpoints of one name, and outlasts a change to their files."""
     prefix = f"{name}-{_digest(origin)}-"
-    target = models_dir / f"{prefix}{_fingerprint(folder)}-{QUANT}.gguf"
+    # An embedding model is small, and its vectors would show the rounding.
+    quant = "F16" if checkpoint.family(folder) == "bert" else QUANT
+    target = models_dir / f"{prefix}{_fingerprint(folder)}-{quant}.gguf"
     if target.is_file():
         return target
-    logger.info("Converting %s to a %s GGUF in %s. This happens once.", name, QUANT, models_dir)
+    logger.info("Converting %s to a %s GGUF in %s. This happens once.", name, quant, models_dir)
     _run_converter(folder, target)
-    for outdated in set(models_dir.glob(f"{glob.escape(prefix)}*-{QUANT}.gguf")) - {target}:
+    current = {target, projector_of(target)}
+    for outdated in set(models_dir.glob(f"{glob.escape(prefix)}*-{quant}*.gguf")) - current:
         with suppress(OSError):  # on Windows, another Tapster may have it open
             outdated.unlink()
     return target
+
+
+def projector_of(converted: Path) -> Path:
+    """Where a converted model's projector is, if it has one."""
+    return converted.with_name(f"{converted.stem}-mmproj.gguf")
 
 
 def require_checkpoint(source: str, files: list[str], quant: str | None) -> None:

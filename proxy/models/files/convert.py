@@ -1,4 +1,4 @@
-"""Convert a Llama-architecture safetensors checkpoint to a Q8_0 GGUF."""
+"""Convert a safetensors checkpoint to a GGUF: a Llama, a BERT, or SmolVLM with its projector."""
 
 import math
 import sys
@@ -8,29 +8,35 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from gguf.utility import LocalTensor
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from tapster.native.errors import StartupError
 from tapster.native.replacing import move_into_place
+from tapster.proxy.models.files import bert, checkpoint, smolvlm
+from tapster.proxy.models.files.conversions import projector_of
 from tapster.proxy.models.files.llama_config import LlamaConfig, read_config
-from tapster.proxy.models.files.tensors import Tensor, plan_tensors
+from tapster.proxy.models.files.tensors import Tensor, plan_tensors, read_headers
 from tapster.proxy.models.files.vocabulary import add_vocabulary
+
+Computed = dict[str, NDArray[np.float32]]
 
 
 def convert_to_gguf(folder: Path, target: Path, layers: int | None = None) -> None:
     """Write `target` whole or not at all. With few `layers` it is fast and talks nonsense."""
     try:
-        config = read_config(folder)
-        kept = min(layers or config.num_hidden_layers, config.num_hidden_layers)
-        writer = _describe(folder, config, kept)
-        tensors = plan_tensors(folder, config, kept)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".converting-", dir=target.parent) as scratch:
-            partial = Path(scratch, "partial")
-            with closing(writer):
-                _write(writer, partial, config, tensors)
-            move_into_place(partial, target)
+        match checkpoint.family(folder):
+            case "bert":
+                _write_whole(target, bert.describe(folder), bert.plan_tensors(folder))
+            case "smolvlm":
+                text, seeing = smolvlm.split_sources(read_headers(folder))
+                # First, so that no model is ever there without it.
+                projector = smolvlm.describe(folder), smolvlm.plan_tensors(folder, seeing)
+                _write_whole(projector_of(target), *projector)
+                _convert_llama(folder, target, smolvlm.text_config(folder), text, layers)
+            case "llama":
+                _convert_llama(folder, target, read_config(folder), read_headers(folder), layers)
     except OSError as error:
         raise StartupError(
             f"Could not convert {folder} to {target}: {error}. "
@@ -40,8 +46,28 @@ def convert_to_gguf(folder: Path, target: Path, layers: int | None = None) -> No
 
 def check_convertible(folder: Path) -> None:
     """Refuse what can be refused without the weights."""
-    config = read_config(folder)
-    _describe(folder, config, config.num_hidden_layers)
+    match checkpoint.family(folder):
+        case "bert":
+            bert.describe(folder)
+        case "smolvlm":
+            smolvlm.describe(folder)
+            _describe(folder, smolvlm.text_config(folder), layers=1)
+        case "llama":
+            _describe(folder, read_config(folder), layers=1)
+
+
+def _convert_llama(
+    folder: Path,
+    target: Path,
+    config: LlamaConfig,
+    sources: dict[str, LocalTensor],
+    layers: int | None,
+) -> None:
+    kept = min(layers or config.num_hidden_layers, config.num_hidden_layers)
+    writer, tensors = _describe(folder, config, kept), plan_tensors(sources, config, kept)
+    is_llama3 = config.rope.rope_type == "llama3"
+    computed = {"rope_freqs.weight": _llama3_divisors(config)} if is_llama3 else {}
+    _write_whole(target, writer, tensors, computed)
 
 
 def _describe(folder: Path, config: LlamaConfig, layers: int) -> gguf.GGUFWriter:
@@ -69,11 +95,18 @@ def _describe(folder: Path, config: LlamaConfig, layers: int) -> gguf.GGUFWriter
     return writer
 
 
-def _write(writer: gguf.GGUFWriter, path: Path, config: LlamaConfig, tensors: list[Tensor]) -> None:
-    computed = {}
-    if config.rope.rope_type == "llama3":
-        computed["rope_freqs.weight"] = _llama3_divisors(config)
+def _write_whole(
+    target: Path, writer: gguf.GGUFWriter, tensors: list[Tensor], computed: Computed | None = None
+) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".converting-", dir=target.parent) as scratch:
+        partial = Path(scratch, "partial")
+        with closing(writer):
+            _write(writer, partial, tensors, computed or {})
+        move_into_place(partial, target)
 
+
+def _write(writer: gguf.GGUFWriter, path: Path, tensors: list[Tensor], computed: Computed) -> None:
     # Declaring every tensor first lets the data stream out, one tensor in memory at a time.
     for name, data in computed.items():
         writer.add_tensor_info(name, data.shape, data.dtype, data.nbytes)

@@ -15,6 +15,9 @@ _PREFERRED = (
     *("Q3_K_L", "Q3_K_M", "IQ3_M", "Q3_K_S", "F16", "FP16", "BF16", "Q2_K", "F32", "FP32"),
 )
 
+_PROJECTOR_QUANTS = ("F16", "FP16", "BF16", "Q8_0", "F32")
+_NO_NAME = ("mmproj", "model", "ud", "i1")
+
 _QUANT = re.compile(
     r"(?<![a-z0-9])([it]?q\d(?:_(?:[014589klmps]|nl|xx?[sl]))*|(?:b?f|fp)(?:16|32)|mxfp4(?:_moe)?|nvfp4)"
     r"(?![a-z0-9])",
@@ -35,6 +38,35 @@ def model_name(file: str) -> str:
 def list_models(files: Iterable[str]) -> list[str]:
     """The first part of each model among `files`, which are relative paths with slashes."""
     return sorted({parts_of(file)[0] for file in files if _is_model(file)})
+
+
+def choose_projector(files: Iterable[str], model: str) -> str | None:
+    """Of these files, the mmproj that belongs to the model, if their names tell."""
+    names = sorted(files)
+    found = [
+        file
+        for file in names
+        if file.lower().endswith(".gguf")
+        and "mmproj" in file.lower()
+        and not PurePosixPath(file).name.startswith(".")
+    ]
+    own = [file for file in found if _family_name(file) == _family_name(model)]
+    # A name such as mmproj-F16.gguf tells nothing, so it counts only beside a single model.
+    is_alone = len({_family_name(other) for other in list_models(names)}) == 1
+    if not own and is_alone and len(set(map(_family_name, found))) == 1:
+        own = found
+    return min(own, key=_projector_rank, default=None)
+
+
+def _family_name(file: str) -> str:
+    """Without what differs between the quants of one model and its projectors."""
+    name = _QUANT.sub("", model_name(file)).lower()
+    return "".join(word for word in re.findall(r"[a-z0-9]+", name) if word not in _NO_NAME)
+
+
+def _projector_rank(file: str) -> int:
+    quant = _quant_of(file)
+    return _PROJECTOR_QUANTS.index(quant) if quant in _PROJECTOR_QUANTS else len(_PROJECTOR_QUANTS)
 
 
 def are_one_model(models: list[str]) -> bool:

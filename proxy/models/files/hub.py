@@ -30,6 +30,21 @@ def fetch_files(repo: str, files: Sequence[str]) -> Path:
         return Path(snapshot_download(repo, allow_patterns=list(files)))
 
 
+def fetch_projector(repo: str, model: Path) -> Path | None:
+    """The mmproj of a GGUF that came from this repo, as the repo was then."""
+    snapshot = next(folder for folder in model.parents if folder.parent.name == "snapshots")
+    with _explain_failures(repo):
+        listing = _cached_listing(repo, snapshot, quant="any")
+        if (name := gguf_names.choose_projector(listing, model.name)) is None:
+            return None
+        if not (snapshot / name).is_file():
+            logger.info("Downloading %s from %s. --no-mmproj does without.", name, repo)
+            snapshot_download(repo, revision=snapshot.name, allow_patterns=[glob.escape(name)])
+        if not (snapshot / name).is_file():
+            raise ConnectionError("the download did not finish")
+        return snapshot / name
+
+
 def _find_downloaded(repo: str, quant: str | None) -> Path | None:
     # Older snapshots count too: an edit to a repo's README starts a new one.
     cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))

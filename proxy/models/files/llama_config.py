@@ -83,7 +83,10 @@ class LlamaConfig(BaseModel):
 
 def read_config(folder: Path) -> LlamaConfig:
     _check_architecture(read_json(folder / CONFIG, _Architecture))
-    config = read_json(folder / CONFIG, LlamaConfig)
+    return checked(read_json(folder / CONFIG, LlamaConfig))
+
+
+def checked(config: LlamaConfig) -> LlamaConfig:
     rope = config.rope
     if rope.rope_type not in ("default", "linear", "yarn", "llama3"):
         raise CannotConvert(f'its RoPE scaling is "{rope.rope_type}"')
@@ -97,7 +100,10 @@ def read_config(folder: Path) -> LlamaConfig:
 def _check_architecture(stated: _Architecture) -> None:
     if not _ARCHITECTURES.intersection(stated.architectures or []):
         found = ", ".join(stated.architectures or ["not stated"])
-        raise CannotConvert(f"its architecture is {found}, and only LlamaForCausalLM is converted")
+        raise CannotConvert(
+            f"its architecture is {found}, and only LlamaForCausalLM, BERT and SmolVLM are "
+            "converted"
+        )
     if "AutoModelForCausalLM" in stated.auto_map:
         raise CannotConvert("it runs on code of its own")
     if stated.quantization_config:

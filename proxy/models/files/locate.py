@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tapster.native.errors import StartupError
@@ -17,6 +17,8 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
 class ModelFile:
     path: Path
     name: str
+    # Where a GGUF was downloaded from.
+    repo: str | None = field(default=None, compare=False)
 
 
 def locate_model(name: str, models_dir: Path) -> ModelFile:
@@ -105,6 +107,6 @@ def _from_repo(repo: str, quant: str | None, models_dir: Path) -> ModelFile:
 
     path = hub.fetch(repo, quant)
     if path.is_file():
-        return _from_file(path)
+        return replace(_from_file(path), repo=repo)
     name = repo.partition("/")[2]
     return ModelFile(conversions.converted_gguf(path, name, repo, models_dir), name)

@@ -1,5 +1,6 @@
-"""Map a Llama's safetensors weights to GGUF tensors, read one at a time."""
+"""Safetensors weights as GGUF tensors, read one at a time, and those that a Llama has."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,21 +27,33 @@ _F16_MAX = 65504.0
 class Tensor:
     name: str
     source: LocalTensor
-    rotary_heads: int | None
+    rotary_heads: int | None = None
+    # What a matrix is stored as, if its width allows.
+    matrix_type: TensorType = TensorType.Q8_0
+    # Only the first rows, if not all.
+    rows: int | None = None
+
+    @property
+    def shape(self) -> Shape:
+        rows, *rest = self.source.shape
+        return (self.rows or rows, *rest)
 
     @property
     def type(self) -> TensorType:
-        if len(self.source.shape) == 1:
+        if len(self.shape) != 2:
             return TensorType.F32
-        block_size, _ = gguf.GGML_QUANT_SIZES[TensorType.Q8_0]
-        return TensorType.F16 if self.source.shape[-1] % block_size else TensorType.Q8_0
+        block_size, _ = gguf.GGML_QUANT_SIZES[self.matrix_type]
+        return TensorType.F16 if self.shape[-1] % block_size else self.matrix_type
 
     @property
     def byte_shape(self) -> Shape:
-        return gguf.quant_shape_to_byte_shape(self.source.shape, self.type)
+        return gguf.quant_shape_to_byte_shape(self.shape, self.type)
 
     def encode(self) -> NDArray[Any]:
-        data = self._read_rows(0, 1).ravel() if self.type is TensorType.F32 else self._quantize()
+        if self.type is TensorType.F32:
+            data = self._read_rows(0, math.prod(self.shape[:-1])).reshape(self.shape)
+        else:
+            data = self._quantize()
         if self.rotary_heads is None:
             return data
         # The checkpoint rotates the two halves of a head; llama.cpp rotates neighbours.
@@ -49,7 +62,7 @@ class Tensor:
 
     def _quantize(self) -> NDArray[Any]:
         # In slices, as float copies of an embedding table would take gigabytes.
-        rows, width = self.source.shape
+        rows, width = self.shape
         step = max(1, _VALUES_PER_SLICE // width)
         data = np.empty(self.byte_shape, np.uint8)
         for start in range(0, rows, step):
@@ -71,13 +84,12 @@ class Tensor:
         return values
 
 
-def plan_tensors(folder: Path, config: LlamaConfig, layers: int) -> list[Tensor]:
+def plan_tensors(sources: dict[str, LocalTensor], config: LlamaConfig, layers: int) -> list[Tensor]:
     """The tensors of the first `layers` layers, once the whole checkpoint fits its config."""
-    sources = _read_headers(folder)
     shapes = _expected_shapes(config)
     if config.tie_word_embeddings and _OUTPUT not in sources:
         del shapes[_OUTPUT]  # llama.cpp then reuses the embeddings
-    _check_sources(sources, shapes)
+    check_sources(sources, shapes, "a Llama")
 
     gguf_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.kv_heads}
@@ -88,7 +100,7 @@ def plan_tensors(folder: Path, config: LlamaConfig, layers: int) -> list[Tensor]
     ]
 
 
-def _read_headers(folder: Path) -> dict[str, LocalTensor]:
+def read_headers(folder: Path) -> dict[str, LocalTensor]:
     sources: dict[str, LocalTensor] = {}
     for name in weight_files(folder):
         if not (folder / name).is_file():
@@ -126,9 +138,9 @@ def _expected_shapes(config: LlamaConfig) -> dict[str, Shape]:
     return shapes | {"model.norm.weight": (width,), _OUTPUT: (config.vocab_size, width)}
 
 
-def _check_sources(sources: dict[str, LocalTensor], shapes: dict[str, Shape]) -> None:
+def check_sources(sources: dict[str, LocalTensor], shapes: dict[str, Shape], kind: str) -> None:
     if extra := sources.keys() - shapes.keys():
-        raise CannotConvert(f"it has a tensor that a Llama does not, {min(extra)}")
+        raise CannotConvert(f"it has a tensor that {kind} does not, {min(extra)}")
     if missing := shapes.keys() - sources.keys():
         raise CannotConvert(f"it lacks the tensor {min(missing)}")
     for name, source in sources.items():
@@ -136,6 +148,14 @@ def _check_sources(sources: dict[str, LocalTensor], shapes: dict[str, Shape]) ->
             raise CannotConvert(f"{name} is stored as {source.dtype}")
         if source.shape != shapes[name]:
             raise CannotConvert(f"{name} has the shape {source.shape}, not {shapes[name]}")
+
+
+def with_biases(weights: dict[str, Shape]) -> dict[str, Shape]:
+    return {
+        f"{name}.{part}": shape if part == "weight" else shape[:1]
+        for name, shape in weights.items()
+        for part in ("weight", "bias")
+    }
 
 
 def _damaged(path: Path) -> StartupError:

@@ -155,6 +155,8 @@ def _token_ids(tokens: list[str], *mentions: str | TokenText | int | None) -> li
 def _chat_template(folder: Path, settings: TokenizerConfig) -> str | list[dict[str, str]] | None:
     if (folder / checkpoint.CHAT_TEMPLATE).is_file():
         return (folder / checkpoint.CHAT_TEMPLATE).read_text(encoding="utf-8", errors="replace")
+    if (folder / checkpoint.PROCESSOR_TEMPLATE).is_file():
+        settings = read_json(folder / checkpoint.PROCESSOR_TEMPLATE, TokenizerConfig)
     if isinstance(settings.chat_template, list):
         return [template.model_dump() for template in settings.chat_template]
     return settings.chat_template

@@ -38,6 +38,8 @@ PRELUDE = """
 #include "llama.h"
 #include "ggml-alloc.h"
 #include "ggml-rpc.h"
+#include "gguf.h"
+#include "mtmd.h"
 template <class T> std::string kind() {
     if constexpr (std::is_void_v<T>) return "void";
     else if constexpr (std::is_pointer_v<T>) return "pointer";
@@ -72,7 +74,7 @@ def kind(c_type):
 
 def claims():
     """Pairs of a C++ expression and the text that it must give."""
-    for name, types in bindings.FUNCTIONS.items():
+    for name, types in (bindings.FUNCTIONS | bindings.MTMD_FUNCTIONS).items():
         yield f"signature_of<decltype({name})>()", " ".join(map(kind, types))
     for name, callback in CALLBACKS.items():
         declared = name if name.endswith("callback") else f"decltype({name})"
@@ -93,7 +95,9 @@ def claims():
 
 
 def compiled(source, target, *options):
-    includes = [f"-I{llama_source() / folder}" for folder in ("include", "ggml/include")]
+    includes = [
+        f"-I{llama_source() / folder}" for folder in ("include", "ggml/include", "tools/mtmd")
+    ]
     command = ["c++", "-std=c++17", "-w", *includes, *options, "-x", "c++", "-", "-o", target]
     ran = subprocess.run(command, input=source, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr[-3000:]
@@ -107,7 +111,7 @@ def test_every_function_struct_and_constant_is_as_the_headers_have_it(tmp_path):
 
     theirs = subprocess.run([program], capture_output=True, text=True, check=True).stdout
 
-    assert len(STRUCTS) == 9 and len(CALLBACKS) == 5
+    assert len(STRUCTS) == 13 and len(CALLBACKS) == 5
     assert ours == dict(zip(ours, theirs.splitlines(), strict=True))
 
 
