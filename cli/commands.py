@@ -7,65 +7,61 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from tapster.native.errors import StartupError
-from tapster.presets.files.errors import BadFile
+from tapster.native.errors import RequestError, StartupError, TapsterError
+from tapster.presets.files import roster
 from tapster.presets.files.library import SHIPPED, Library
-from tapster.presets.files.names import file_stem
-from tapster.presets.files.schema import nearest
+from tapster.presets.managing import exporting
 from tapster.proxy.config import Config
 from tapster.proxy.http.inspection import LAST_PROMPT_PATH
 
 
 def import_files(config: Config, options: argparse.Namespace) -> int:
-    # Imported here, to keep Pillow out of the server's memory.
-    from tapster.presets.importing.importer import import_file
-
     library, failed = Library(config.data_dir), False
     for path in options.files:
         try:
-            imported = import_file(path, library, name=options.name, replace=options.force)
-        except BadFile as error:
+            print(_import_one(path, library, options))
+        except (TapsterError, OSError) as error:
             print(f"tapster: {error}", file=sys.stderr)
             failed = True
-            continue
-        print(f"{path}: {imported.what}, stored as {', '.join(imported.files)}")
-        if imported.no_effect:
-            print(f"  No effect here: {', '.join(map(repr, imported.no_effect))}")
     return 1 if failed else 0
+
+
+def _import_one(path: Path, library: Library, options: argparse.Namespace) -> str:
+    # Imported here, to keep Pillow out of the server's memory.
+    from tapster.presets.importing.importer import import_file
+
+    imported = import_file(
+        path, library, name=options.name, replace=options.force, keep_both=options.keep_both
+    )
+    stored = f"\n  Stored as {', '.join(imported.files)}" if imported.files else ""
+    return f"{path}: {imported.report}{stored}"
 
 
 def list_files(config: Config, _: argparse.Namespace) -> int:
     library = Library(config.data_dir)
+    problems = {(file.kind, file.stem): file.reason for file in roster.broken_files(library)}
     print(f"Data folder: {config.data_dir}")
     for kind, file_set in library.file_sets.items():
         print(f"\n{kind}")
         for stem, path in sorted(file_set.paths().items()):
-            problem = file_set.problem(path)
-            if kind == "characters" and not problem:
-                try:
-                    library.preset([stem])
-                except BadFile as error:
-                    problem = str(error)
             origin = " (shipped)" if path.is_relative_to(SHIPPED) else ""
+            problem = problems.get((kind, stem))
             print(f"  {stem}{origin}{f'  UNUSABLE: {problem}' if problem else ''}")
     return 0
 
 
 def export_card(config: Config, options: argparse.Namespace) -> int:
-    from tapster.presets.importing.containers import png_card
-
-    paths, stem = Library(config.data_dir).cards.paths(), file_stem(options.card)
-    if stem not in paths:
-        raise StartupError(f"There is no card {options.card!r}.{nearest(stem, paths)}")
     target: Path = options.file
+    suffix = target.suffix.lower().removeprefix(".")
+    form = suffix if suffix in exporting.MEDIA_TYPES else "json"
     try:
-        data, portrait = paths[stem].read_bytes(), paths[stem].with_suffix(".png")
-        if target.suffix.lower() == ".png":
-            data = png_card(json.loads(data), portrait.read_bytes() if portrait.exists() else None)
+        export = exporting.export_named(Library(config.data_dir), options.card, form)
         with target.open("xb") as file:
-            file.write(data)
-    except (OSError, ValueError) as error:
-        raise StartupError(f"{target} was not written: {error}") from error
+            file.write(export.data)
+    except (OSError, RequestError) as error:
+        raise StartupError(f"{target} was not written. {error}") from error
+    for note in export.notes:
+        print(note)
     return 0
 
 

@@ -21,7 +21,7 @@ from tapster.proxy.models.local import LocalSource
 _COMMANDS = {
     "import": (commands.import_files, "Store cards, lorebooks and other programs' presets."),
     "list": (commands.list_files, "Show what is stored, and what is wrong with any of it."),
-    "export": (commands.export_card, "Write a stored card as JSON, or as a PNG card."),
+    "export": (commands.export_card, "Write a character or lorebook as .json, .png or .charx."),
     "last-prompt": (commands.show_last_prompt, "Print a running server's last prompt."),
 }
 
@@ -39,8 +39,11 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
         parser.add_argument(
             "--force", action="store_true", help="replace a stored file that differs"
         )
+        parser.add_argument(
+            "--keep-both", action="store_true", help="store it beside a file that differs"
+        )
     elif name == "export":
-        parser.add_argument("card", metavar="CARD")
+        parser.add_argument("card", metavar="NAME")
         parser.add_argument("file", type=Path, metavar="FILE")
     return parser
 

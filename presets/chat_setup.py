@@ -23,4 +23,7 @@ class ChatSetup:
     system: str = ""
     # The chat's own settings as they were typed. They win over the preset's.
     settings: Mapping[str, str] = field(default_factory=dict)
+    # Files in samplers/ and lorebooks/. The sampler lies between the preset and `settings`.
+    sampler: str = ""
+    lorebooks: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)

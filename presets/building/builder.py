@@ -22,7 +22,7 @@ from tapster.presets.families.chat_template import ChatTemplate
 from tapster.presets.families.switches import Switches, switches_for
 from tapster.presets.files.library import Preset
 from tapster.presets.files.lorebooks import LoreEntry
-from tapster.presets.files.schema import ReplyRules
+from tapster.presets.files.schema import Format, ReplyRules
 from tapster.presets.replies.reader import ReplyFormat
 from tapster.presets.request import Request
 from tapster.presets.settings.forms import Json
@@ -39,6 +39,10 @@ class PreparedRequest:
     preset: str | None
     cut_tokens: int
     lore: tuple[LoreEntry, ...]
+    # Why that preset was chosen, or none.
+    reason: str = ""
+    # The chat's variables, once the prompt's macros have run.
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class PromptBuilder:
             )
         else:
             prompt = await self._text_prompt(request, settings)
+        if preset and preset.format and request.messages:
+            prompt = _with_reasoning_markers(prompt, preset.format)
         pieces, prefix = _with_prefix(prompt, prefix)
         thinking = after_prefix(prompt.thinking, prefix)
         engine_request = EngineRequest(
@@ -82,8 +88,15 @@ class PromptBuilder:
             reply_format = replace(reply_format, opening=prefix)
         elif reply_format.thinking:
             reply_format = replace(reply_format, thinking=thinking)
-        label = preset.label if preset else None
-        return PreparedRequest(engine_request, reply_format, label, cut_tokens, tuple(lore))
+        return PreparedRequest(
+            engine_request,
+            reply_format,
+            selection.label,
+            cut_tokens,
+            tuple(lore),
+            selection.reason,
+            selection.scene.variables,
+        )
 
     async def whole_prompt(self, request: Request, selection: Selection) -> str:
         """A chat as the model would read it, with nothing cut."""
@@ -136,12 +149,12 @@ class PromptBuilder:
     ) -> tuple[Cuts, Switches, list[LoreEntry]]:
         """The chat in each of the lengths that it may be cut to, and the lore that fired."""
         scene, preset, use = selection.scene, selection.preset, request.tool_use
-        if preset and preset.format and uses_tools(request):
+        if preset and preset.turn_format and uses_tools(request):
             warn_once("Chats with tools use the model's template, and not the preset's format.")
             preset = replace(preset, format=None)
         if request.constraint and not use.callable_tools and settings.reasoning is None:
             settings = settings.overlaid({"reasoning": False})
-        own_template = None if preset and preset.format else self.template
+        own_template = None if preset and preset.turn_format else self.template
         switches = (
             await asyncio.to_thread(switches_for, settings, own_template)
             if settings.reasoning_effort
@@ -158,7 +171,8 @@ class PromptBuilder:
         room = settings.prompt_room(self.counter.info.context)
         lore = await add_character(scene, preset, card, room, self.counter)
         step = await step_characters(scene.history, room, self.counter)
-        return SceneCuts(Layout(scene, preset, template), step), switches, lore
+        cuts = await asyncio.to_thread(SceneCuts, Layout(scene, preset, template), step)
+        return cuts, switches, lore
 
 
 def _changes_the_chat(selection: Selection, preset: Preset) -> bool:
@@ -171,8 +185,8 @@ def _changes_the_chat(selection: Selection, preset: Preset) -> bool:
 
 def _reply_prefix(request: Request, selection: Selection) -> str:
     scene, preset = selection.scene, selection.preset
-    if preset and scene.impersonation is None and _starts_a_turn(request, scene, preset):
-        return expand(preset.character.reply_prefix, scene.names)
+    if preset and scene.purpose == "reply" and _starts_a_turn(request, scene, preset):
+        return expand(preset.character.reply_prefix, scene.names, dict(scene.variables))
     return ""
 
 
@@ -182,6 +196,18 @@ def _starts_a_turn(request: Request, scene: Scene, preset: Preset) -> bool:
     last = (scene.history or request.messages)[-1]
     is_label = bool(last_speaker(request)) or not last.content
     return last.role != "assistant" or is_label or bool(preset.character.silent_message)
+
+
+def _with_reasoning_markers(prompt: Prompt, form: Format) -> Prompt:
+    """A reasoning template's markers count beside those that the model is known for."""
+    known, start, end = prompt.thinking, form.reasoning_open, form.reasoning_close
+    if not (known and start and end) or start in known.opens:
+        return prompt
+    ends_open = bool(prompt.pieces) and str(prompt.pieces[-1]).rstrip().endswith(start)
+    changes = {"opens": (*known.opens, start), "closes": (*known.closes, end), "closing": end}
+    thinking = known.model_copy(update=changes | {"is_open": known.is_open or ends_open})
+    reply_format = replace(prompt.reply_format, thinking=prompt.reply_format.thinking and thinking)
+    return replace(prompt, thinking=thinking, reply_format=reply_format)
 
 
 def _with_prefix(prompt: Prompt, prefix: str) -> tuple[tuple[Piece, ...], str]:

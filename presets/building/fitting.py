@@ -8,6 +8,7 @@ from typing import Protocol
 
 from tapster.native.backend import TokenCounter
 from tapster.native.chat import Message
+from tapster.native.pictures import MARK
 from tapster.native.request import STEP_SHARE, GenerationSettings
 from tapster.presets.building.layout import BoundTemplate, Layout, RenderedPrompt
 
@@ -116,8 +117,9 @@ async def fit_chat(
     cut = _likely_cut(cuts, _USUAL_DENSITY * room)
     if cuts.characters(0) <= _SURELY_TOO_LONG * room:
         cut = 0
-        # No token is shorter than a byte, so a short chat needs no counting.
-        if len((settings.memory + (await rendered(0)).text).encode()) < room // 2:
+        # No token is shorter than a byte, so a short chat with no picture needs no counting.
+        text = settings.memory + (await rendered(0)).text
+        if len(text.encode()) < room // 2 and not MARK.search(text):
             return prompts[0], 0
     too_little, enough = -1, cuts.deepest
     while enough - too_little > 1:

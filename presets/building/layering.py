@@ -40,5 +40,7 @@ def _preset_values(request: Request, below: RequestSettings, preset: Preset, sce
     names = [scene.names]
     if scene.impersonation is not None:
         names.append({"char": scene.user, "user": scene.char})
-    expanded = (expand(stop, pair) for pair in names for stop in stops)
+    expanded = [expand(stop, pair) for pair in names for stop in stops]
+    silent = scene.group if scene.impersonation is not None else scene.others
+    expanded += [f"\n{name}:" for name in silent]
     return values | {"stop": list(dict.fromkeys(filter(None, expanded))), "banned_phrases": bans}

@@ -1,91 +1,169 @@
-"""SillyTavern's macros, and the {{#if}} blocks of its story strings."""
+"""SillyTavern's macros, and the Handlebars blocks of its story strings."""
 
-import random
 import re
+import textwrap
 from collections.abc import Mapping
-from datetime import datetime
 
-_MACRO = re.compile(r"\{\{([^{}]*)\}\}|<(BOT|USER|CHAR)>", re.IGNORECASE)
-_BLOCK = re.compile(r"\{\{(?:#if\s+(\w+)|(else)|/if)\s*\}\}")
-_CALL = re.compile(r"(random|pick|roll)(?:::|[: ])(.*)", re.IGNORECASE | re.DOTALL)
-_DICE = re.compile(r"(?:(\d{0,2})d)?([1-9]\d{0,8})([+-]\d{1,9})?", re.IGNORECASE)
-_ALIASES = {"bot": "char", "lorebefore": "wibefore", "loreafter": "wiafter"}
-# Card text may name the others, and they it, so each is expanded once and no deeper.
-_NAMES = ("char", "user")
+from tapster.native.errors import RequestError
+from tapster.presets.building import macro_functions
+from tapster.presets.building.macro_syntax import Macro, Nodes, parse
+from tapster.presets.building.variables import (
+    GLOBAL,
+    OPERATOR,
+    Variables,
+    as_operator,
+    is_true,
+    operate,
+)
+
+# A variable that is set to twice itself doubles with each use.
+MOST_CHARACTERS = 2**24
+_MARKERS = re.compile(r"<(BOT|USER|CHAR|GROUP|CHARIFNOTGROUP)>", re.IGNORECASE | re.ASCII)
+_OLD_TIME = re.compile(r"(?<=\{\{time)_(?=UTC[+-])", re.IGNORECASE)
+_ESCAPED_BRACE = re.compile(r"\\([{}])")
+_SHORTHAND = re.compile(r"[.$][A-Za-z][\w-]*", re.ASCII)
+# Handlebars drops a line that holds nothing but a block's tag.
+_TAG_LINE = re.compile(r"(?m)^[ \t]*(\{\{(?:[#/](?:if|unless)\b[^{}\n]*|else)\}\})[ \t]*(?:\n|\Z)")
+# Stands for {{trim}} until the text around it is known. Unicode keeps it free for such use.
+_TRIM = "\ufdd0"
+_ALIASES = {
+    "bot": "char",
+    "lorebefore": "wibefore",
+    "loreafter": "wiafter",
+    "charifnotgroup": "group",
+    "greeting": "charfirstmessage",
+    "version": "charversion",
+    "char_version": "charversion",
+    **{f"char{name}": name for name in ("description", "personality", "scenario", "creatornotes")},
+}
 
 
-def expand(text: str, values: Mapping[str, str]) -> str:
+def expand(text: str, values: Mapping[str, str], variables: Variables | None = None) -> str:
     """`values` has lower-case keys. What they hold is never expanded, and unknown macros stay."""
-    # Names go first, as they may stand inside a list to pick from.
-    named = _MACRO.sub(
-        lambda found: _shielded_name(found, values), _without_false_blocks(text, values)
-    )
-    parts, at = [""], 0
-    for found in _MACRO.finditer(named):
-        parts[-1] += named[at : found.start()]
-        at = found.end()
-        if _name(found) == "trim":
-            parts.append("")
-        else:
-            parts[-1] += _value(found, values, text)
-    parts[-1] += named[at:]
-    for index in range(len(parts) - 1):
-        parts[index], parts[index + 1] = parts[index].rstrip("\n"), parts[index + 1].lstrip("\n")
-    return "".join(parts)
+    return _Expansion(text, values, variables, is_story=False).result()
 
 
-def _name(found: re.Match[str]) -> str:
-    name = (found[2] or found[1]).strip().lower()
-    return _ALIASES.get(name, name)
+def expand_story(text: str, values: Mapping[str, str], variables: Variables | None = None) -> str:
+    return _Expansion(_TAG_LINE.sub(r"\1", text), values, variables, is_story=True).result()
 
 
-def _shielded_name(found: re.Match[str], values: Mapping[str, str]) -> str:
-    value = values.get(_name(found)) if _name(found) in _NAMES else None
-    return found[0] if value is None or re.search(r"[{}<]", value) else value
+class _Expansion:
+    def __init__(
+        self, text: str, values: Mapping[str, str], variables: Variables | None, *, is_story: bool
+    ) -> None:
+        self._text, self._values, self._is_story = text, values, is_story
+        self._variables = {} if variables is None else variables
+        self._characters = 0
+
+    def result(self) -> str:
+        text = _MARKERS.sub(self._marker, self._text)
+        if "{{" not in text:
+            return _ESCAPED_BRACE.sub(r"\1", text)
+        try:
+            first, *others = self._joined(parse(_OLD_TIME.sub("::", text))).split(_TRIM)
+        except RecursionError:
+            raise RequestError("A card, lorebook or preset nests its macros too deeply.") from None
+        if not others:
+            return first
+        *middle, last = others
+        return "".join([first.rstrip("\n"), *(m.strip("\n") for m in middle), last.lstrip("\n")])
+
+    def _marker(self, found: re.Match[str]) -> str:
+        return found[0] if self._lookup(found[1]) is None else f"{{{{{found[1]}}}}}"
+
+    def _lookup(self, name: str) -> str | None:
+        return self._values.get(_ALIASES.get(name.lower(), name.lower()))
+
+    def _joined(self, nodes: Nodes) -> str:
+        return "".join(
+            _ESCAPED_BRACE.sub(r"\1", node) if isinstance(node, str) else self._macro(node)
+            for node in nodes
+        )
+
+    def _macro(self, macro: Macro) -> str:
+        text = self._value(macro)
+        self._characters += len(text)
+        if self._characters > MOST_CHARACTERS:
+            raise RequestError(
+                f"A card's, lorebook's or preset's macros give over {MOST_CHARACTERS:,} characters."
+            )
+        return text
+
+    def _value(self, macro: Macro) -> str:
+        name, arguments = macro.name.lower(), macro.arguments
+        if "/" in macro.flags or not name:
+            return self._as_written(macro)
+        if name == "//":
+            return ""
+        if name[0] in ".$":
+            return self._shorthand(macro)
+        if arguments is None:
+            return self._as_written(macro)
+        if name == "if" or (name == "unless" and self._is_story):
+            return self._condition(macro, arguments)
+        texts = [self._joined(argument).strip() for argument in arguments]
+        if macro.body is not None:
+            texts.append(self._block(macro, macro.body))
+        if (value := self._call(macro, name, texts)) is not None:
+            return value
+        if macro.body is None and len(macro.parts) > 1:
+            # Its inner macros have had their effects, and must not have them twice.
+            separator = "::" if str(macro.rest[0]).lstrip().startswith("::") else " "
+            return "{{" + separator.join([macro.name, *texts]) + "}}"
+        opening = "{{" + "".join(part for part in macro.parts if isinstance(part, str)) + "}}"
+        return opening + "".join(texts[len(arguments) :]) + self._joined(macro.closing)
+
+    def _as_written(self, macro: Macro) -> str:
+        after = [*(macro.body or ()), *macro.closing]
+        return "{{" + self._joined(macro.parts) + "}}" + self._joined(after)
+
+    def _call(self, macro: Macro, name: str, texts: list[str]) -> str | None:
+        if not texts and (value := self._lookup(name)) is not None:
+            return value
+        if name in ("trim", "else"):
+            return "".join(texts) if macro.body is not None or name == "else" else _TRIM
+        if name == "outlet" and len(texts) == 1:
+            return self._values.get(f"outlet::{texts[0]}", "")
+        if operation := as_operator(name):
+            sign, scope = operation
+            if len(texts) != (2 if sign in ("=", "+=") else 1) or not texts[0]:
+                return None
+            return operate(self._variables, scope + texts[0], sign, lambda: texts[1])
+        return macro_functions.call(name, texts, f"{macro.at} {len(self._text)}")
+
+    def _shorthand(self, macro: Macro) -> str:
+        first, *others = macro.rest
+        if not (sign := OPERATOR.match(str(first))):
+            return self._as_written(macro)
+        operand = [str(first)[sign.end() :], *others]
+        name = macro.name.removeprefix(".")
+        return operate(self._variables, name, sign[1], lambda: self._joined(operand).strip())
+
+    def _condition(self, macro: Macro, arguments: list[Nodes]) -> str:
+        blocks = [*arguments, *([] if macro.body is None else [macro.body])]
+        if len(blocks) != 2:
+            return self._as_written(macro)
+        condition, body = blocks
+        elses = (n for n, node in enumerate(body) if isinstance(node, Macro) and _is_else(node))
+        middle = next(elses, len(body))
+        holds = self._holds(self._joined(condition).strip()) != (macro.name.lower() == "unless")
+        return self._block(macro, body[:middle] if holds else body[middle + 1 :])
+
+    def _holds(self, condition: str) -> bool:
+        if self._is_story:
+            return bool(self._lookup(condition))
+        is_negated, condition = condition.startswith("!"), condition.removeprefix("!").strip()
+        if _SHORTHAND.fullmatch(condition):
+            scope = GLOBAL if condition[0] == GLOBAL else ""
+            condition = self._variables.get(scope + condition[1:], "")
+        elif (value := self._lookup(condition)) is not None:
+            condition = value
+        return is_true(condition) != is_negated
+
+    def _block(self, macro: Macro, nodes: Nodes) -> str:
+        text = self._joined(nodes)
+        return text if "#" in macro.flags else textwrap.dedent(text).strip()
 
 
-def _value(found: re.Match[str], values: Mapping[str, str], text: str) -> str:
-    name = _name(found)
-    if name in values:
-        return values[name]
-    if name.startswith("//"):
-        return ""
-    if call := _CALL.fullmatch(found[1] or ""):
-        return _call(call[1].lower(), call[2], f"{found.start()} {len(text)} {call[2]}") or ""
-    now = datetime.now()
-    return {
-        "newline": "\n",
-        "noop": "",
-        "time": f"{now:%I:%M %p}".lstrip("0"),
-        "date": f"{now:%B} {now.day}, {now.year}",
-        "weekday": f"{now:%A}",
-    }.get(name, found[0])
-
-
-def _call(function: str, argument: str, place: str) -> str | None:
-    if function == "roll":
-        dice = _DICE.fullmatch(argument.strip())
-        if not dice:
-            return None
-        rolls = (random.randint(1, int(dice[2])) for _ in range(int(dice[1] or 1)))
-        return str(sum(rolls) + int(dice[3] or 0))
-    options = argument.split("::") if "::" in argument else re.split(r"(?<!\\),", argument)
-    # A pick is the same every turn, so it never breaks the cached prompt.
-    chance = random.Random(place) if function == "pick" else random.Random()
-    return chance.choice(options).strip().replace("\\,", ",")
-
-
-def _without_false_blocks(text: str, values: Mapping[str, str]) -> str:
-    kept, at = [], 0
-    # For each open block: whether the text around it is shown, and whether its own is.
-    blocks = [(True, True)]
-    for tag in _BLOCK.finditer(text):
-        around, shown = blocks[-1]
-        kept += [text[at : tag.start()]] if shown else []
-        at = tag.end()
-        if tag[1]:
-            name = _ALIASES.get(tag[1].lower(), tag[1].lower())
-            blocks.append((shown, shown and bool(values.get(name))))
-        elif len(blocks) > 1:
-            blocks[-1:] = [(around, around and not shown)] if tag[2] else []
-    return "".join(kept) + (text[at:] if blocks[-1][1] else "")
+def _is_else(macro: Macro) -> bool:
+    return macro.name.lower() == "else" and macro.arguments == []

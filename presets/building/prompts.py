@@ -58,7 +58,8 @@ def chat_prompt(
 ) -> Prompt:
     use, constraint = request.tool_use, request.constraint
     # Only our own engine can start a constraint after the reasoning.
-    needs_theirs = uses_tools(request) or not template.is_known or (constraint and switches.thinks)
+    is_more_than_text = uses_tools(request) or request.pictures
+    needs_theirs = is_more_than_text or not template.is_known or (constraint and switches.thinks)
     is_theirs = bool(info.takes_messages and needs_theirs and rendered.messages)
     text, is_open = ("", False) if is_theirs else settled(request, switches, rendered, template)
     calls = _call_format(request, template) if use.tools and not is_theirs else None

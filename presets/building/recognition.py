@@ -1,11 +1,14 @@
 """Works out which character a request is for. A mere mention of a name selects nobody."""
 
 import re
+from dataclasses import dataclass
 
 from tapster.native.errors import RequestError
+from tapster.presets.files import roster
 from tapster.presets.files.library import Library
 from tapster.presets.files.names import file_stem
-from tapster.presets.files.schema import Character, nearest
+from tapster.presets.files.roster import Profile
+from tapster.presets.files.schema import nearest
 from tapster.presets.request import Request
 
 MODEL_PREFIX = "character/"
@@ -15,6 +18,26 @@ KOBOLD_PREFIX = "koboldcpp/"
 _LAST_SPEAKER = re.compile(r"(?:\A|[\n>\]#])[ \t]*([^\n>\]#]{1,100}):\s*\Z")
 # SillyTavern's system prompt for a group names all members; its last line names the speaker.
 _ONLY_AS = re.compile(r"\[Write the next reply only as ([^\n]{1,100}?)\.\]")
+_CAST_AS = re.compile(
+    r"\b(?:you are|you['\u2019]re|you play|act as|role-?play as|the (?:role|part) of) "
+    r"(?:now )?[*\"]*",
+    re.IGNORECASE,
+)
+# Further down, "You are Maren" may be something that was said.
+_OPENING = 300
+_NOBODY = (
+    "The request names no character. Choose the model character/NAME, or give the character's "
+    "file a `match` text that its prompts hold."
+)
+
+
+@dataclass(frozen=True)
+class Recognised:
+    stem: str | None
+    # In words for the status page.
+    reason: str
+    # Whether it was asked for as a model, so that a fault in its file is the caller's error.
+    is_asked_for: bool = False
 
 
 def instructions(request: Request) -> str:
@@ -39,39 +62,66 @@ def last_speaker(request: Request) -> str:
     return found[1].strip() if found else ""
 
 
-def character_asked_for(request: Request) -> str | None:
-    found = re.match(f"(?:{KOBOLD_PREFIX})?{MODEL_PREFIX}", request.model, re.IGNORECASE)
-    return request.model[found.end() :] if found else None
-
-
-def recognise_character(request: Request, told_name: str, library: Library) -> str | None:
-    """A character file's stem. `told_name` is the character that the system text names."""
-    characters = library.selectable_characters()
-    if (asked := character_asked_for(request)) is not None:
-        return _by_model(asked, characters, library)
+def recognise_character(request: Request, told_name: str, library: Library) -> Recognised:
+    """`told_name` is the character that the system text names."""
     text = instructions(request)
-    for name in (last_speaker(request), *_ONLY_AS.findall(text)[-1:], told_name):
-        if name and (stem := _by_name(name, characters)):
-            return stem
-    return next(
-        (stem for stem, file in characters.items() if any(m in text for m in file.match)), None
-    )
-
-
-def _by_name(name: str, characters: dict[str, Character]) -> str | None:
-    wanted, stem = name.casefold(), file_stem(name)
-    named = [key for key, file in characters.items() if file.name.casefold() == wanted]
-    if stem in named or (stem in characters and not characters[stem].name):
-        return stem
-    return next(iter(named), None)
-
-
-def _by_model(name: str, characters: dict[str, Character], library: Library) -> str:
+    told_name = [told_name, *_ONLY_AS.findall(text)][-1]
+    profiles = sorted(roster.everyone(library).values(), key=lambda profile: profile.stem)
+    speaker = _speaker(last_speaker(request), told_name, text, profiles)
+    model = re.match(f"(?:{KOBOLD_PREFIX})?{MODEL_PREFIX}", request.model, re.IGNORECASE)
+    if not model:
+        return speaker
+    name = request.model[model.end() :]
+    asked = roster.named(library, name)
+    # SillyTavern picks a model by itself and keeps it, whoever speaks.
+    is_another = speaker.stem or (told_name and not (asked and _is_short_for(told_name, asked)))
+    if request.messages and is_another and not (asked and asked.stem == speaker.stem):
+        passed = f"The model {request.model[:100]} is not the speaker, so it was passed over."
+        return Recognised(speaker.stem, f"{speaker.reason} {passed}")
     # A file that never was good is chosen too, so that the caller learns what is wrong with it.
-    if file_stem(name) in library.characters.paths():
-        return file_stem(name)
-    if stem := _by_name(name, characters):
-        return stem
-    raise RequestError(
-        f"there is no character {name[:100]!r}.{nearest(name[:100], characters)}", "model"
+    stem = asked.stem if asked else file_stem(name)
+    if stem not in library.characters.paths():
+        known = [profile.stem for profile in profiles]
+        raise RequestError(
+            f"there is no character {name[:100]!r}.{nearest(name[:100], known)}", "model"
+        )
+    return Recognised(stem, f"The request asks for the model {request.model[:100]}.", True)
+
+
+def _is_short_for(name: str, profile: Profile) -> bool:
+    """Whether it is part of the character's name or the other way round, as Pell is."""
+    told = set(file_stem(name).split("-"))
+    own = (profile.name, profile.char, *profile.file.former_names)
+    return any(
+        told <= words or words <= told for words in (set(file_stem(n).split("-")) for n in own)
     )
+
+
+def _speaker(label: str, told_name: str, text: str, profiles: list[Profile]) -> Recognised:
+    if label and (profile := roster.called(profiles, label)):
+        return Recognised(profile.stem, f"The prompt ends with {profile.name}'s name.")
+    if told_name and (profile := roster.called(profiles, told_name)):
+        return Recognised(profile.stem, f"The system prompt asks for {profile.name}'s reply.")
+    for profile in profiles:
+        if any(match in text for match in profile.file.match):
+            return Recognised(profile.stem, f"The prompt holds a `match` text of {profile.name}.")
+    if told_name:
+        return Recognised(None, f"The speaker is {told_name}, who has no file here.")
+    if profile := _cast(text[:_OPENING], profiles):
+        return Recognised(profile.stem, f"The system prompt casts the model as {profile.name}.")
+    return Recognised(None, _NOBODY)
+
+
+def _cast(opening: str, profiles: list[Profile]) -> Profile | None:
+    """Whom a prompt such as "You are Maren, a pilot" names."""
+    for cue in _CAST_AS.finditer(opening):
+        rest = opening[cue.end() :]
+        named = [
+            (len(name), profile)
+            for profile in profiles
+            for name in (profile.name, profile.char)
+            if rest.startswith(name) and not re.match(r"[\w'\u2019]", rest[len(name) :])
+        ]
+        if named:
+            return max(named, key=lambda item: item[0])[1]
+    return None

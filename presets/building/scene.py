@@ -3,8 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tapster.native.chat import Message, Role
+from tapster.presets.building.macros import expand
+
+# A task is anything that is not said in the chat, such as a summary.
+Purpose = Literal["reply", "continuation", "impersonation", "task"]
 
 NEXT_REPLY = re.compile(r"Write ([^\n]{1,100}?)['\u2019]s next reply")
 _BETWEEN = re.compile(
@@ -33,14 +38,34 @@ class Scene:
     wants_greeting: bool = True
     # Set when the model is to write as the user; empty leaves the wording to the preset.
     impersonation: str | None = None
+    # The start of what the user is to say.
+    draft: str = ""
+    purpose: Purpose = "reply"
+    # Every member's name, if the chat is a group's.
+    group: tuple[str, ...] = ()
+    # What macros stand for, beyond the names.
+    values: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
 
     @property
     def names(self) -> dict[str, str]:
-        return {"char": self.char, "user": self.user}
+        members, others = ", ".join(self.group) or self.char, ", ".join([*self.others, self.user])
+        names = {"char": self.char, "user": self.user, "notchar": others}
+        return names | {
+            "group": members,
+            "groupnotmuted": self.values.get("groupnotmuted", members),
+        }
+
+    @property
+    def others(self) -> list[str]:
+        return [name for name in self.group if name != self.char]
+
+    def expand(self, text: str, **more: str) -> str:
+        return text and expand(text, self.names | self.values | more, self.variables)
 
     def labelled(self, message: Message) -> str:
-        speakers = {"user": f"{self.user}: ", "assistant": f"{self.char}: "}
-        return speakers.get(message.role, "") + message.content
+        name = message.name or {"user": self.user, "assistant": self.char}.get(message.role)
+        return f"{name}: {message.content.removeprefix(f'{name}: ')}" if name else message.content
 
 
 def names_in(text: str) -> tuple[str, str]:

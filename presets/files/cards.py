@@ -1,5 +1,6 @@
 """Character cards: V1, Pygmalion, V2 and V3."""
 
+from itertools import chain
 from typing import Any
 
 from tapster.presets.files.lenient import Lenient, Prose, folded, picked
@@ -24,6 +25,8 @@ class Card(Lenient):
     mes_example: Prose = ""
     system_prompt: Prose = ""
     post_history_instructions: Prose = ""
+    creator_notes: Prose = ""
+    character_version: Prose = ""
     depth_prompt: DepthPrompt = DepthPrompt()
     lore: tuple[LoreEntry, ...] = ()
 
@@ -31,6 +34,8 @@ class Card(Lenient):
 _NAMES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("nickname", "personality", "system_prompt", "post_history_instructions"), ()),
     "alternate_greetings": (),
+    "character_version": (),
+    "creator_notes": ("creatorcomment",),
     "name": ("charname",),
     "description": ("charpersona",),
     "scenario": ("worldscenario",),
@@ -38,6 +43,15 @@ _NAMES: dict[str, tuple[str, ...]] = {
     "mes_example": ("exampledialogue",),
 }
 _TELLTALES = {"firstmes", "mesexample", "personality", "scenario", "charpersona", "chargreeting"}
+# A name and a description make a card only in this company: package.json has both too.
+_BYSTANDERS = {"avatar", "chat", "createdate", "creator", "data", "fav", "talkativeness", "tags"}
+_CARD_KEYS = {
+    *_BYSTANDERS,
+    *folded(_NAMES),
+    *chain(*_NAMES.values()),
+    "characterbook",
+    "extensions",
+}
 
 
 def set_field(document: Json, field: str, value: object) -> None:
@@ -64,7 +78,7 @@ def card_kind(document: Json) -> str | None:
     if "charname" in top and "name" not in top:
         return "Pygmalion"
     fields = top.keys() | folded(top.get("data")).keys()
-    is_card = _TELLTALES & fields or ({"name", "description"} <= fields and "entries" not in fields)
+    is_card = _TELLTALES & fields or {"name", "description"} <= fields <= _CARD_KEYS
     return "V1" if is_card else None
 
 
@@ -80,3 +94,23 @@ def read_card(document: Any) -> Card:
     if not card.name:
         raise ValueError("the card has no name")
     return card
+
+
+def new_card(name: str) -> Json:
+    data: Json = {field: "" for field in (*_NAMES, "creator") if field != "nickname"}
+    data |= {"name": name, "alternate_greetings": [], "tags": [], "extensions": {}}
+    return {"spec": "chara_card_v2", "spec_version": "2.0", "data": data}
+
+
+def as_current_card(document: Json) -> Json:
+    """As V2 or V3, spelled as their specs have it. A card that is one already stays as it is."""
+    data, card = document.get("data"), read_card(document)
+    if document.get("spec") and isinstance(data, dict) and data.get("name") == card.name:
+        return document
+    current = new_card(card.name)
+    own = {*folded(_NAMES), *chain(*_NAMES.values()), "data", "spec", "specversion"}
+    for table in (document, folded(document).get("data")):
+        others = table.items() if isinstance(table, dict) else ()
+        current["data"] |= {key: item for key, item in others if not own & folded({key: 0}).keys()}
+    current["data"] |= card.model_dump(mode="json", include=set(_NAMES), exclude_defaults=True)
+    return current

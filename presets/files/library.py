@@ -1,8 +1,10 @@
 """The data folder over the shipped files, and a character with everything that it names."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,10 +13,10 @@ from pydantic import BaseModel
 from tapster.native.warn_once import warn_once
 from tapster.presets.files.cards import Card, read_card
 from tapster.presets.files.errors import BadFile
-from tapster.presets.files.file_set import FileSet
+from tapster.presets.files.file_set import FileSet, stem_among
 from tapster.presets.files.lorebooks import LoreEntry, read_lorebook
 from tapster.presets.files.names import referenced_stem
-from tapster.presets.files.schema import Character, Format, nearest, read_sampling
+from tapster.presets.files.schema import INSTRUCT, Character, Format, nearest, read_sampling
 from tapster.presets.settings.forms import Json
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
@@ -36,6 +38,11 @@ class Preset:
     overrides: Json
     defaults: Json
 
+    @property
+    def turn_format(self) -> Format | None:
+        """The format, if it takes the place of the model's template."""
+        return self.format if self.format and self.format.part == INSTRUCT else None
+
 
 class Library:
     def __init__(self, folder: Path) -> None:
@@ -48,6 +55,8 @@ class Library:
         self.formats = FileSet(folders("formats"), ".toml", Format.model_validate)
         self.cards = FileSet(folders("cards"), ".json", read_card)
         self.lorebooks = FileSet(folders("lorebooks"), ".json", read_lorebook)
+        # Held from reading a file to writing it again.
+        self.lock = threading.RLock()
         self._last_good: dict[tuple[str, ...], Preset] = {}
 
     @property
@@ -65,7 +74,8 @@ class Library:
         return {stem: found[stem] for stem in found if stem not in (DEFAULT, SIMPLE_PROXY)}
 
     def card_path(self, character: Character) -> Path | None:
-        return self.cards.paths().get(character.card_stem)
+        paths = self.cards.paths()
+        return paths.get(stem_among(paths, character.card) or "")
 
     def preset(self, stems: Sequence[str]) -> Preset | None:
         """The files that exist among these, each laid over the one before."""
@@ -82,16 +92,25 @@ class Library:
             warn_once(f"{error} The last good version keeps serving.")
         return self._last_good[key]
 
+    def unmet_need(self, stem: str) -> str | None:
+        """Why a character's file cannot be used although it is well-formed."""
+        try:
+            self._resolve({stem: self.characters.paths()[stem]})
+        except BadFile as error:
+            return error.cause if error.path.parent.name == "characters" else str(error)
+        return None
+
     def _resolve(self, layers: dict[str, Path]) -> Preset:
         files = {path: self.characters.read(path) for path in layers.values()}
         overrides: Json = {}
         defaults: Json = {}
         card = None
         formats: list[Format] = []
-        lore: list[LoreEntry] = []
+        books: dict[str, tuple[LoreEntry, ...]] = {}
         for path, file in files.items():
             sampler = _named(self.samplers, path, "sampler", file.sampler) if file.sampler else {}
-            winning = sampler | file.sampling
+            adapters = {"lora": file.lora} if "lora" in file.model_fields_set else {}
+            winning = sampler | file.sampling | adapters
             # A value that is marked as a default stops winning, wherever it was set before.
             overrides = {
                 k: v
@@ -104,12 +123,12 @@ class Library:
                 _named(self.formats, path, "format", name) for name in file.format
             ] or formats
             for name in file.lorebooks:
-                lore += _named(self.lorebooks, path, "lorebooks", name)
+                books[referenced_stem(name)] = _named(self.lorebooks, path, "lorebooks", name)
         return Preset(
             label=" + ".join(layers),
             character=_layered(list(files.values())),
             card=card,
-            lore=tuple(dict.fromkeys(lore)),
+            lore=tuple(chain(*books.values())),
             format=_layered(formats) if formats else None,
             overrides=overrides,
             defaults=defaults,
@@ -118,9 +137,8 @@ class Library:
 
 def _named(file_set: FileSet[Item], asker: Path, key: str, name: str) -> Item:
     paths = file_set.paths()
-    stem = referenced_stem(name)
-    if stem not in paths:
-        raise BadFile(asker, f"{key}: there is no {name!r}.{nearest(stem, paths)}")
+    if not (stem := stem_among(paths, name)):
+        raise BadFile(asker, f"{key}: there is no {name!r}.{nearest(referenced_stem(name), paths)}")
     return file_set.read(paths[stem])
 
 

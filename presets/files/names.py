@@ -5,18 +5,34 @@ import re
 import unicodedata
 from functools import lru_cache
 
+import regex
+
 _WINDOWS_DEVICES = re.compile(r"con|prn|aux|nul|(com|lpt)\d")
 _MOST_CHARACTERS = 48
+# In many scripts vowels are marks, and two names may differ in nothing else.
+_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+def _safe(name: str, words: list[str]) -> str:
+    stem = "-".join(words)
+    if not stem or len(stem) > _MOST_CHARACTERS or _WINDOWS_DEVICES.fullmatch(stem):
+        digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+        return f"{stem[: _MOST_CHARACTERS - 7].rstrip('-')}-{digest}".lstrip("-")
+    return stem
 
 
 @lru_cache(maxsize=8192)
 def file_stem(name: str) -> str:
-    folded = unicodedata.normalize("NFKC", name).casefold()
-    stem = "-".join(re.findall(r"[^\W_]+", folded))
-    if not stem or len(stem) > _MOST_CHARACTERS or _WINDOWS_DEVICES.fullmatch(stem):
-        digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
-        return f"{stem[: _MOST_CHARACTERS - 7]}-{digest}".lstrip("-")
-    return stem
+    return _safe(name, _WORD.findall(_folded(name)))
+
+
+def stem_without_marks(name: str) -> str:
+    """The stem that release 0.1.0 gave this name, which its chats and files still hold."""
+    return _safe(name, re.findall(r"[^\W_]+", _folded(name)))
 
 
 def referenced_stem(name: str) -> str:

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from tapster.native.chat import Role
 from tapster.native.errors import RequestError
+from tapster.native.request import AdapterChoices
 from tapster.native.settings import Word, tidy_key
 from tapster.presets.files.names import referenced_stem
 from tapster.presets.settings import forms
@@ -76,8 +77,13 @@ class AuthorsNote(Table):
 
 class Character(Table):
     name: Trimmed = ""
+    # What chats know it by, whatever it is called. Without one, that is the file's name.
+    id: Trimmed = ""
+    # These keep working as model names after a rename.
+    former_names: Texts = ()
     match: Texts = ()
     model: Trimmed = ""
+    lora: Annotated[AdapterChoices, BeforeValidator(forms.adapters)] = ()
     card: Trimmed = ""
     lorebooks: Texts = ()
     sampler: Trimmed = ""
@@ -134,3 +140,34 @@ class Format(Table):
     names: Annotated[Literal["never", "auto", "always"], Word] = "auto"
     collapse_whitespace: bool = False
     stop: Texts = ()
+    trim_story: bool = True
+    # Whether notes and lore of one depth and role share a turn.
+    join_notes: bool = False
+    post_history_role: Annotated[Role, Word] = "system"
+    # turns: like the chat. named: the user's have their name too. text: as the card has them.
+    examples: Annotated[Literal["turns", "named", "text"], Word] = "turns"
+    # A user's turn to put ahead of a chat that starts with the character's.
+    opening_message: str = ""
+    # These two hold where the character's file has none of its own.
+    system_prompt: str = ""
+    post_history: str = ""
+    reasoning_open: Trimmed = ""
+    reasoning_close: Trimmed = ""
+
+    @property
+    def part(self) -> str:
+        """Which of SillyTavern's templates it stands for, going by the keys that it sets."""
+        keys = self.model_fields_set - {"stop"}
+        if keys - {key for own in _LESSER_PARTS.values() for key in own} or not keys:
+            return INSTRUCT
+        return next(part for part, own in _LESSER_PARTS.items() if keys & own)
+
+
+INSTRUCT = "Instruct format"
+# These say nothing of turns, so that alone they leave those to the model's template.
+_LESSER_PARTS = {
+    "Context template": {"story", "trim_story", "example_separator", "chat_start"},
+    "System prompt": {"system_prompt", "post_history"},
+    "Reasoning template": {"reasoning_open", "reasoning_close"},
+}
+FORMAT_PARTS = (INSTRUCT, *_LESSER_PARTS)

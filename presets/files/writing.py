@@ -2,13 +2,32 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 
+from tapster.native.errors import RequestError
 from tapster.native.replacing import move_into_place
+from tapster.presets.files.file_set import explain
+from tapster.presets.files.library import Library
 from tapster.presets.files.names import file_stem
 from tapster.presets.settings.forms import Json
+
+
+@contextmanager
+def changing(library: Library, failure: str) -> Iterator[None]:
+    """One change at a time. `failure` starts the sentence that says what went wrong."""
+    try:
+        with library.lock:
+            yield
+    except (OSError, ValueError, RecursionError) as error:
+        raise RequestError(f"{failure}: {explain(error).rstrip('.')}.") from error
+
+
+def free_stem(name: str, taken: Container[str]) -> str:
+    stems = (file_stem(f"{name} {n}" if n > 1 else name) for n in count(1))
+    return next(stem for stem in stems if stem not in taken)
 
 
 def as_json(document: Json) -> bytes:

@@ -19,6 +19,8 @@ PngImagePlugin.MAX_TEXT_CHUNK = MOST_INFLATED_BYTES
 PngImagePlugin.MAX_TEXT_MEMORY = 3 * MOST_INFLATED_BYTES
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_LARGEST_PORTRAIT = (800, 1200)
+_ICON = "assets/icon/images/main.png"
 _IMAGE_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)
 
 
@@ -65,7 +67,7 @@ def _from_png(raw: bytes) -> Unpacked:
         raise ValueError(
             f"the PNG is past a limit, which for a card is {limit}: {error}"
         ) from error
-    encoded = chunks.get("ccv3") or chunks.get("chara")
+    encoded = chunks.get("ccv3") or chunks.get("chara") or chunks.get("naidata")
     if not encoded:
         raise ValueError(
             "the PNG holds no card. Some sites and apps strip it: get the original file"
@@ -76,7 +78,7 @@ def _from_png(raw: bytes) -> Unpacked:
 
 def _as_png(image: Image.Image, info: PngImagePlugin.PngInfo | None = None) -> bytes:
     saved = io.BytesIO()
-    image.convert("RGBA").save(saved, "PNG", pnginfo=info)
+    image.convert("RGBA" if image.has_transparency_data else "RGB").save(saved, "PNG", pnginfo=info)
     return saved.getvalue()
 
 
@@ -110,12 +112,27 @@ def _icon(archive: zipfile.ZipFile, document: Json) -> bytes | None:
     return None
 
 
-def as_portrait(raw: bytes) -> bytes:
+def _shrunk(raw: bytes, size: tuple[int, int]) -> Image.Image:
     try:
         with Image.open(io.BytesIO(raw), formats=["PNG", "JPEG", "WEBP", "GIF"]) as image:
-            return _as_png(ImageOps.exif_transpose(image))
+            # A JPEG is then decoded at a fraction of its size.
+            image.draft("RGB", (max(size), max(size)))
+            upright = ImageOps.exif_transpose(image)
+            upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+            upright.thumbnail(size)
+            return upright
     except _IMAGE_ERRORS as error:
         raise ValueError("the portrait is no usable PNG, JPEG, WebP or GIF picture") from error
+
+
+def as_portrait(raw: bytes) -> bytes:
+    return _as_png(_shrunk(raw, _LARGEST_PORTRAIT))
+
+
+def as_tile(raw: bytes, width: int) -> bytes:
+    saved = io.BytesIO()
+    _shrunk(raw, (width, 2 * width)).save(saved, "WEBP")
+    return saved.getvalue()
 
 
 def png_card(document: Json, portrait: bytes | None) -> bytes:
@@ -125,3 +142,22 @@ def png_card(document: Json, portrait: bytes | None) -> bytes:
         info.add_text(name, encoded)
     image = Image.open(io.BytesIO(portrait)) if portrait else Image.new("RGB", (400, 600), "grey")
     return _as_png(image, info)
+
+
+def charx_card(document: Json, portrait: bytes | None) -> bytes:
+    icon = {"type": "icon", "name": "main", "ext": "png", "uri": f"embeded://{_ICON}"}
+    data = {"group_only_greetings": []} | document["data"] | {"assets": [icon] if portrait else []}
+    card = document | {"spec": "chara_card_v3", "spec_version": "3.0", "data": data}
+    saved = io.BytesIO()
+    with zipfile.ZipFile(saved, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("card.json", json.dumps(card))
+        if portrait:
+            archive.writestr(_ICON, portrait)
+    return saved.getvalue()
+
+
+def is_same_picture(one: bytes, other: bytes) -> bool:
+    """However each was saved."""
+    with suppress(ValueError):
+        return as_tile(one, 64) == as_tile(other, 64)
+    return False

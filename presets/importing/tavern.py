@@ -39,7 +39,8 @@ _SUFFIXES = {
 }
 _INSTRUCT_OTHERS = {
     *("wrap", "names", "names_behavior", "system_same_as_user", "stop_sequence"),
-    *("sequences_as_stop_strings", "story_string_prefix"),
+    *("sequences_as_stop_strings", "story_string_prefix", "names_force_groups"),
+    *("separator_sequence", "user_alignment_message", "skip_examples", "system_prompt"),
 }
 _CONTEXT_KEYS = {"story_string", "example_separator", "chat_start", "names_as_stop_strings"}
 
@@ -115,20 +116,25 @@ def instruct(preset: Json) -> Converted:
         ours: text + wrap for name, ours in prefixes.items() if (text := _text(preset, name))
     }
     table |= {ours: _text(preset, name) or wrap for name, ours in _SUFFIXES.items()}
-    if "story_string_prefix" not in preset:
-        # Before it had its own, the story was a system message.
-        table |= {
-            "story_prefix": table.get("system_prefix", ""),
-            "story_suffix": table["system_suffix"],
-        }
+    if "separator_sequence" in preset:
+        table["assistant_suffix"] = _text(preset, "separator_sequence") or wrap
+    if last := table.get("last_user_prefix"):
+        table["impersonation_prefix"] = last
+    if opening := _text(preset, "user_alignment_message"):
+        table["opening_message"] = opening
+    table |= {"post_history_role": "user", "join_notes": True}
     if _switch(preset, "system_same_as_user", default=False):
         table |= {
             "system_prefix": table.get("user_prefix", ""),
             "system_suffix": table["user_suffix"],
         }
-    older = "always" if _switch(preset, "names", default=False) else "force"
+    older = (
+        "force" if _switch(preset, "names_force_groups", default="names" not in preset) else "none"
+    )
+    older = "always" if _switch(preset, "names", default=False) else older
     behaviour = _text(preset, "names_behavior").strip().lower() or older
     table["names"] = {"none": "never", "force": "auto"}.get(behaviour, behaviour)
+    table["examples"] = "text" if _switch(preset, "skip_examples", default=False) else "named"
     sequences = ["stop_sequence"]
     sequences += _PREFIXES if _switch(preset, "sequences_as_stop_strings", default=True) else ()
     lines = [
@@ -141,7 +147,7 @@ def instruct(preset: Json) -> Converted:
 
 
 def context(preset: Json) -> Converted:
-    table: Json = {"story": _text(preset, "story_string")}
+    table: Json = {"story": _text(preset, "story_string"), "trim_story": False}
     marks = {name: _text(preset, name) for name in ("example_separator", "chat_start")}
     table |= {name: f"{text}\n" for name, text in marks.items() if text}
     stops = (
@@ -152,3 +158,13 @@ def context(preset: Json) -> Converted:
     stops += ["{{user}}:"] if _switch(preset, "names_as_stop_strings", default=True) else []
     table["stop"] = [f"\n{stop}" for stop in dict.fromkeys(stops)]
     return Converted(table, _unused(preset, {*_CONTEXT_KEYS, "use_stop_strings"}))
+
+
+def system_prompt(preset: Json) -> Converted:
+    table = {"system_prompt": _text(preset, "content").strip()}
+    return Converted(table | {"post_history": _text(preset, "post_history").strip()})
+
+
+def reasoning(preset: Json) -> Converted:
+    marks = {"reasoning_open": "prefix", "reasoning_close": "suffix"}
+    return Converted({ours: _text(preset, name).strip() for ours, name in marks.items()})

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 class ModelManager:
     def __init__(self, config: Config, cache_folder: Path | None) -> None:
         self.configured = [ConfiguredModel(entry, config, cache_folder) for entry in config.models]
-        self.latest = self.configured[0]
+        self.latest = self._first_loaded = self.configured[0]
         self._last_one_failed = asyncio.Event()
         self.started = asyncio.Event()
         self._refusal: str | None = "The model is still loading. Try again in a moment."
@@ -51,7 +51,7 @@ class ModelManager:
                 if len(self.configured) > 1 or not model.is_local:
                     log.error("%s", error)
             else:
-                self.latest = model
+                self.latest = self._first_loaded = model
                 self.release(model)
                 break
         else:
@@ -69,6 +69,11 @@ class ModelManager:
     def require_started(self) -> None:
         if self._refusal:
             raise Unavailable(self._refusal)
+
+    @property
+    def default(self) -> ConfiguredModel:
+        """The first model. One that failed at start-up is passed over until it has loaded."""
+        return next(m for m in self.configured if m is self._first_loaded or m.last_loaded)
 
     def find(self, name: str) -> ConfiguredModel | None:
         return next((model for model in self.configured if model.answers_to(name)), None)
@@ -168,6 +173,16 @@ class ModelManager:
             if model.loaded and not model.users:
                 await model.unload()
                 log.info("%s was idle, and is unloaded until it is asked for.", model.name)
+
+    def after_swap(self, work: Callable[[], Awaitable[None]]) -> None:
+        """If a local model is being loaded or unloaded, does this once that is over."""
+
+        async def wait_and_work() -> None:
+            async with self._memory:
+                await work()
+
+        if self._memory.locked():
+            self._spawn(wait_and_work())
 
     def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         task = asyncio.create_task(work)

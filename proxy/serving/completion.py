@@ -19,7 +19,7 @@ class Completion:
     ) -> None:
         """Each reply is started when it is taken from `upcoming`."""
         self._upcoming, self._origin, self._history = upcoming, origin, history
-        self.count, self.model = count, origin.model
+        self.count, self.model, self.owner = count, origin.model, origin.owner
         self.replies: list[Reply] = []
         self.finished = asyncio.Event()
         self._is_cancelled = False
@@ -57,7 +57,7 @@ class Completion:
                 try:
                     await self.start_replies(window)
                 except Exception as error:
-                    self._fail(error)
+                    self._history.record_refusal(self._origin, self._fail(error), None)
         self._events.put_nowait(None)
 
     async def _follow(self, index: int, reply: Reply) -> None:

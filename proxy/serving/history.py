@@ -4,10 +4,11 @@ import itertools
 import logging
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tapster.native.errors import TapsterError
 from tapster.native.events import Done
+from tapster.presets.building.selection import Selection
 from tapster.proxy.serving.metrics import Metrics
 from tapster.proxy.serving.reply import Reply
 
@@ -23,6 +24,7 @@ class Origin:
     source: str
     model: str
     arrived: float
+    owner: str = ""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Record:
     error: str | None
     first_token_seconds: float | None
     prompt: str | None
+    # Why its preset was chosen, or why none was.
+    reason: str
+    owner: str
 
 
 class History:
@@ -47,6 +52,36 @@ class History:
         self._numbers = itertools.count()
         self.last_done: Done | None = None
         self.last_prompt: str | None = None
+        self._last_owner = ""
+
+    def note_prompt(self, prompt: str, owner: str) -> None:
+        self.last_prompt, self._last_owner = prompt, owner
+
+    def forget(self, owner: str) -> None:
+        """Its prompts go, and its figures stay."""
+        if self._last_owner == owner:
+            self.last_prompt = None
+        kept = (replace(r, prompt=None) if r.owner == owner else r for r in self.recent)
+        self.recent = deque(kept, maxlen=_KEPT)
+
+    def record_refusal(
+        self, origin: Origin, error: TapsterError, selection: Selection | None
+    ) -> None:
+        """For a request that failed before a reply began."""
+        record = Record(
+            number=next(self._numbers),
+            time=time.time(),
+            source=origin.source,
+            model=origin.model,
+            preset=selection.label if selection else None,
+            done=None,
+            error=str(error),
+            first_token_seconds=None,
+            prompt=None,
+            reason=selection.reason if selection else "It failed before a preset was chosen.",
+            owner=origin.owner,
+        )
+        self.recent.append(record)
 
     def record(self, origin: Origin, reply: Reply, outcome: Done | TapsterError) -> None:
         if reply.request.is_warmup:
@@ -62,6 +97,8 @@ class History:
             error=None if done else str(outcome),
             first_token_seconds=reply.first_token_at and reply.first_token_at - origin.arrived,
             prompt=reply.prompt_text if self.keeps_prompts else None,
+            reason=reply.reason,
+            owner=origin.owner,
         )
         self.recent.append(record)
         self.metrics.count(record.model, done, record.first_token_seconds)

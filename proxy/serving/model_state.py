@@ -16,6 +16,7 @@ class ModelState:
     problem: str | None
     # Also true until it has been loaded.
     may_reason: bool
+    sees_pictures: bool
 
     @classmethod
     def of(cls, model: ConfiguredModel) -> "ModelState":
@@ -29,4 +30,5 @@ class ModelState:
             model.loaded_share,
             model.problem,
             may_reason,
+            bool(model.info and model.info.sees_pictures),
         )

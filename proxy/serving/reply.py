@@ -17,6 +17,7 @@ class Reply:
         # With the preset's values in force.
         self.request = prepared.request
         self.preset, self.lore = prepared.preset, prepared.lore
+        self.reason, self.variables = prepared.reason, prepared.variables
         self._parts: list[Part] = []
         self.is_queued = True
         # By time.perf_counter. A filter may hold the text back for longer.

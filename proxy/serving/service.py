@@ -5,11 +5,12 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tapster.native.backend import Status
 from tapster.native.cache.file_names import delete_owned
-from tapster.native.errors import RequestError, Unavailable
+from tapster.native.errors import RequestError, TapsterError, Unavailable
 from tapster.native.request import EngineRequest
 from tapster.presets.building.scene import Scene
 from tapster.presets.building.selection import Selection, select_preset
@@ -43,25 +44,37 @@ class Service:
 
     async def complete(self, batch: Batch, source: str) -> Completion:
         """Returns once the first replies have started. `source` says who asks, for Status."""
-        self._models.require_started()
-        if self.open_requests >= MOST_OPEN_REQUESTS:
-            raise Unavailable(
-                f"The queue is at its limit of {MOST_OPEN_REQUESTS} requests. Try again later."
-            )
+        first, selection = batch.requests[0], None
+        origin = Origin(source, "", time.perf_counter(), first.owner)
         self._starting += 1
         try:
-            return await self._start(batch, source)
+            self._require_room()
+            selection = await asyncio.to_thread(select_preset, first, self.library)
+            model = self._model_for(first, selection)
+            origin = replace(origin, model=model.name)
+            return await self._start(batch, origin, model, selection)
+        except TapsterError as error:
+            if not first.is_warmup:
+                self.history.record_refusal(origin, error, selection)
+            raise
         finally:
             self._starting -= 1
 
-    async def _start(self, batch: Batch, source: str) -> Completion:
-        arrived, first = time.perf_counter(), batch.requests[0]
-        selection = await asyncio.to_thread(select_preset, first, self.library)
-        model = self._model_for(first, selection)
+    def _require_room(self) -> None:
+        self._models.require_started()
+        if self.open_requests > MOST_OPEN_REQUESTS:
+            raise Unavailable(
+                f"The queue is at its limit of {MOST_OPEN_REQUESTS} requests. Try again later."
+            )
+
+    async def _start(
+        self, batch: Batch, origin: Origin, model: ConfiguredModel, selection: Selection
+    ) -> Completion:
         loaded = await self._models.acquire(model)
         self._models.latest = model
         replies = self._replies(loaded, batch, selection)
-        origin = Origin(source, model.name, arrived)
+        # A model may learn its name only as it loads.
+        origin = replace(origin, model=model.name)
         completion = Completion(replies, batch.size, origin, self.history)
         window = 2 * loaded.info.parallel
         try:
@@ -80,7 +93,7 @@ class Service:
         elif selection.preset and selection.model:
             model = self._models.require(selection.model, f"The preset {selection.preset.label}")
         else:
-            model = self._models.find(request.model) or self._models.configured[0]
+            model = self._models.find(request.model) or self._models.default
         if request.is_warmup and not (model.is_ready and model.is_local):
             raise Unavailable("Only a local model that is loaded can warm its cache.")
         return model
@@ -98,7 +111,7 @@ class Service:
                     engine_request = _for_batch(prepared.request, batch, batch_id, choice)
                     generation = await model.generate(engine_request)
                     if not request.is_warmup:
-                        self.history.last_prompt = generation.prompt_text
+                        self.history.note_prompt(generation.prompt_text, request.owner)
                     yield Reply(prepared, generation)
             except RequestError as error:
                 if len(batch.requests) > 1:
@@ -138,8 +151,8 @@ class Service:
         return [ModelState.of(model) for model in self._models.configured]
 
     def model_state(self, name: str) -> ModelState:
-        """Any unknown name means the first."""
-        return ModelState.of(self._models.find(name) or self._models.configured[0])
+        """Any unknown name means the default."""
+        return ModelState.of(self._models.find(name) or self._models.default)
 
     async def model_statuses(self) -> list[tuple[ModelState, Status | None]]:
         return [
@@ -196,7 +209,16 @@ class Service:
         await self._models.watch()
 
     async def forget(self, owner: str) -> None:
-        """Deletes an owner's cache from memory and disk, for every model."""
+        """Ends an owner's replies, and deletes its prompts and its cache, for every model."""
+        for completion in [each for each in self._running if each.owner == owner]:
+            completion.cancel()
+            await completion.finished.wait()
+        self.history.forget(owner)
+        await self._forget_cache(owner)
+        # A model that is being unloaded can no longer be asked, and may yet write the cache out.
+        self._models.after_swap(lambda: self._forget_cache(owner))
+
+    async def _forget_cache(self, owner: str) -> None:
         for model in self._models.configured:
             if model.loaded:
                 await model.loaded.forget(owner)

@@ -74,6 +74,9 @@ class Home:
             keys = ("role", "content", "name")
             body["messages"] = [dict(zip(keys, turn, strict=False)) for turn in turns]
         (request,) = (read_chat if "messages" in body else read_prompts)(body, DIALECT, "").requests
+        return self.build(request)
+
+    def build(self, request):
         return self._run(self._builder.prepare(request, select_preset(request, self.library)))
 
     def prompt(self, *turns, **body):

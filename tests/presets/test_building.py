@@ -85,7 +85,8 @@ def lore(key="", **fields):
         (lore("猫"), True),
         (lore("otter"), False),
         (lore("otter", scanDepth=3), True),
-        (lore("otter", sticky=1), True),
+        (lore("otter", sticky=3), True),
+        (lore("otter", sticky=2), False),
         (lore("{{user}}"), True),
         (lore("/GR[ae]Y/i"), True),
         (lore("/GR[ae]Y/"), False),
@@ -140,12 +141,11 @@ def test_lore_calls_up_lore_within_a_budget(maren):
         lore("hello", content=f"<{name}>" + "x" * 150, order=n) for n, name in enumerate("abc")
     ]
 
-    assert fired(first, second) == ["a", "b"]
+    assert fired(first, second) == ["b", "a"]
     assert fired(first | {"preventRecursion": True}, second) == ["a"]
     assert fired(first, second | {"excludeRecursion": True}) == ["a"]
-    assert fired(first | {"group": "g"}, lore("hello", content="<c>", group="g", order=101)) == [
-        "c"
-    ]
+    rival = lore("hello", content="<c>", group="f, g", groupOverride=True)
+    assert fired(first | {"group": "g"}, rival) == ["c"]
     assert fired(*large, max_context_length=1600) == ["b", "c"]
     assert fired(large[0] | {"ignoreBudget": True}, *large[1:], max_context_length=1600) == [*"abc"]
 
@@ -287,7 +287,7 @@ NAMES = {"char": "Maren", "user": "{{char}}", "persona": ""}
     [
         ("{{CHAR}} <bot> {{user}} {{unknown}}", "Maren Maren {{char}} {{unknown}}"),
         ("a\n\n{{trim}}\nb{{newline}}{{// note}}c", "ab\nc"),
-        ("{{random:{{char}},Maren}} {{pick::a\\,b::a\\,b}} {{roll:3d1+2}}", "Maren a,b 5"),
+        ("{{random:{{char}},Maren}} {{pick:a\\,b,a\\,b}} {{roll:3d1+2}}", "Maren a,b 5"),
         ("{{#if char}}a{{#if persona}}b{{else}}c{{/if}}{{else}}d{{/if}}e", "ace"),
     ],
 )

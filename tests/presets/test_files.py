@@ -1,7 +1,7 @@
 import random
-import re
 
 import pytest
+import regex
 
 from tapster.native.errors import RequestError
 from tapster.presets.files.library import SHIPPED
@@ -55,7 +55,7 @@ def test_the_default_file_lies_under_every_request(home):
             "[rules]\nletters = true",
             "rules: letters is not a key here. The nearest is letter_by_letter",
         ),
-        ("[sampling]\ntop_p = 2", "sampling: top_p: Input should be less than or equal to 1"),
+        ("[sampling]\ntop_p = 2", "sampling: top_p: must be at most 1"),
         ("format = 'chatlm'", "format: there is no 'chatlm'. The nearest is chatml"),
         ("name = ", "Invalid value"),
         ("name = 'é'".encode("cp1252"), "it is not UTF-8"),
@@ -118,9 +118,14 @@ def test_any_name_gives_a_safe_file_name():
     ]
     names += ["".join(chr(chance.randrange(0x3000)) for _ in range(12)) for _ in range(500)]
 
+    names += ["Ann " * 15 + "x" * length for length in range(4)] + ["a" * 40 + " b" * 10]
+
     for stem in map(file_stem, names):
-        assert re.fullmatch(r"\w[\w-]*", stem) and len(stem.encode()) < 200
+        assert (
+            regex.fullmatch(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}-]*", stem) and len(stem.encode()) < 200
+        )
         assert stem not in ("con", "nul", "com1", "lpt2")
         assert file_stem(stem) == stem
+    assert file_stem("कुल") != file_stem("काली")
     assert file_stem("🦊") != file_stem("🐺")
     assert file_stem("Zoë O'Hara") == "zoë-o-hara"
