@@ -23,7 +23,7 @@ from tests.support.rig import Rig
 from tests.support.server import tapster
 
 _SHARED = ("-c", CONTEXT, "-t", default_threads())
-_OURS = (*_SHARED, "--no-heal", "--cache-mode", "splice", "--cache-disk", 0)
+_OURS = (*_SHARED, "--idle-seconds", 0, "--cache-mode", "splice", "--cache-disk", 0)
 # With all cells kept, llama-server can move a windowed model's cells too.
 _PEER_AT_ITS_BEST = ("--swa-full", "--cache-reuse", 32)
 _MOVED = 16_000

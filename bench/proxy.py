@@ -95,7 +95,18 @@ def _evaluated(server: ServerProcess, turn: Turn) -> int:
 
 
 def three_tapsters(folder: Path) -> None:
-    flags = ("-m", one_layer_model(), "-c", CONTEXT, "-t", 1, "--no-heal", "--cache-disk", 0)
+    flags = (
+        "-m",
+        one_layer_model(),
+        "-c",
+        CONTEXT,
+        "-t",
+        1,
+        "--idle-seconds",
+        0,
+        "--cache-disk",
+        0,
+    )
     traces = {name: read_trace(name) for name in trace_names(BUILT_IN) if name != MOVING_NOTE}
     alone: Counter[str] = Counter()
     for name, turns in traces.items():

@@ -122,7 +122,7 @@ def check(config: Config) -> int:
     if config.models[0].backend:
         raise StartupError("Only a local model can be checked. Run this where the model runs.")
     # Healing between two requests would hide the splice.
-    cache = config.cache.model_copy(update={"heal": False, "mode": "splice"})
+    cache = config.cache.model_copy(update={"idle_seconds": 0, "mode": "splice"})
     config = config.model_copy(
         update={"cache": cache, "models": config.models[:1]}
         | dict.fromkeys(("embedding_model", "reranker_model"))

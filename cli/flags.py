@@ -58,6 +58,9 @@ _MODEL_FLAGS = (
     ("--ubatch-size -ub", "N", "tokens that are computed together (512)"),
     ("--cache-type-k -ctk", "TYPE", "f32, f16, bf16, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl (f16)"),
     ("--cache-type-v -ctv", "TYPE", "the same, for values (f16)"),
+    ("--speculate", "on|off|mtp", "try several tokens a step; mtp uses the model's own head (on)"),
+    ("--model-draft -md", "MODEL", "a small model of the same family, to draft tokens"),
+    ("--draft-max", "N", "the most tokens in one draft, up to 31 (15)"),
     ("--rope-scaling", "none|linear|yarn", "this and the other RoPE flags default to the model's"),
     ("--rope-scale", "N", "stretches the context N times"),
     ("--rope-freq-base", "N", "the base frequency"),
@@ -73,6 +76,7 @@ _GPU_FLAGS = (
     ("--llama-dir", "FOLDER", "a build of llama.cpp of your own"),
     ("--llama-mirror", "URL", "another address that has the files of llama.cpp's release"),
     ("--gpu-layers --n-gpu-layers -ngl", "N", "a number, all, or auto for as many as fit (auto)"),
+    ("--gpu-layers-draft -ngld", "N", "the same, for the draft model (all, if a GPU is in use)"),
     ("--gpu-memory", "MIB,...", "the free memory of each GPU, in place of what it reports"),
     ("--fit-target -fitt", "MIB,...", "the memory to leave free on each GPU (1024)"),
     ("--device -dev", "NAME,...", "the GPUs to use, such as CUDA1, or none (all dedicated ones)"),
@@ -99,6 +103,7 @@ _EMBEDDING_FLAGS = (
 _CACHE_FLAGS = (
     ("--cache-mode", "MODE", "auto, splice, exact or off (auto)"),
     ("--cache-noticed-seconds", "S", "the least wait that auto splices to save (0.2)"),
+    ("--idle-seconds", "S", "the most work to do ahead after each request; 0 is none (no limit)"),
     ("--cache-ram -cram", "MIB", "RAM for idle chats (a quarter of it, at most 8192)"),
     ("--cache-disk", "MIB", "disk for idle chats; 0 writes nothing (8192)"),
 )

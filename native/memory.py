@@ -35,6 +35,10 @@ class MemoryUse:
     gpus: tuple[Buffers, ...]
     ram: Buffers
 
+    def __add__(self, other: "MemoryUse") -> "MemoryUse":
+        gpus = tuple(a + b for a, b in zip(self.gpus, other.gpus, strict=True))
+        return MemoryUse(gpus, self.ram + other.ram)
+
 
 @dataclass(frozen=True)
 class Fit:

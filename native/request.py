@@ -132,6 +132,11 @@ class GenerationSettings(Frozen):
     # With none named, the model's adapters have their configured scales.
     lora: AdapterChoices = ()
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether its sender may expect the same reply every time."""
+        return self.sampling.seed is not None or self.sampling.temperature == 0
+
     def usable(self, context: int) -> int:
         return min(context, self.context_limit or context)
 

@@ -75,6 +75,8 @@ def _checked_override(rule: str) -> str:
 
 # llama.cpp's own limit.
 MOST_GPUS = 16
+# A longer one would not fit the smallest batch.
+_LONGEST_DRAFT = 31
 PerGpu = Annotated[
     tuple[Annotated[float, Field(ge=0, le=1e9)], ...],
     Field(max_length=MOST_GPUS),
@@ -86,6 +88,9 @@ CacheType = Annotated[
 ]
 Positive = Annotated[float, Field(gt=0, le=1e12)]
 Threads = Annotated[int, Field(ge=1, le=512)]
+GpuLayers = Annotated[
+    Annotated[int, Field(ge=0, le=100_000)] | Literal["auto", "all"], BeforeValidator(_as_layers)
+]
 TokenCount = Annotated[int, Field(ge=32, le=2**24)]
 
 
@@ -113,10 +118,7 @@ class ModelSettings(Settings):
     parallel: Annotated[int, Field(ge=1, le=32)] = 4
     threads: Threads | None = None
     threads_batch: Threads | None = None
-    gpu_layers: Annotated[
-        Annotated[int, Field(ge=0, le=100_000)] | Literal["auto", "all"],
-        BeforeValidator(_as_layers),
-    ] = "auto"
+    gpu_layers: GpuLayers = "auto"
     device: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     split_mode: Annotated[Literal["none", "layer", "row", "tensor"], Word] = "layer"
     main_gpu: Annotated[int, Field(ge=0, lt=MOST_GPUS)] = 0
@@ -148,6 +150,10 @@ class ModelSettings(Settings):
     yarn_beta_fast: Positive | None = None
     yarn_beta_slow: Positive | None = None
     rpc_servers: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    speculate: Annotated[Literal["on", "off", "mtp"], BeforeValidator(_as_switch_word)] = "on"
+    model_draft: str | None = None
+    draft_max: Annotated[int, Field(ge=0), AfterValidator(lambda n: min(n, _LONGEST_DRAFT))] = 15
+    gpu_layers_draft: GpuLayers = "auto"
 
     @model_validator(mode="after")
     def _one_rope_scale(self) -> "ModelSettings":
@@ -159,6 +165,7 @@ class ModelSettings(Settings):
 class CacheSettings(Settings):
     mode: Annotated[CacheMode, Word] = "auto"
     heal: bool = True
+    idle_seconds: Annotated[float, Field(ge=0, le=1e9)] | None = None
     noticed_seconds: Annotated[float, Field(ge=0, le=3600)] = 0.2
     ram_mib: Annotated[float, Field(ge=0)] | None = None
     disk_mib: Annotated[float, Field(ge=0)] = 8192

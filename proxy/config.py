@@ -160,11 +160,13 @@ _PATH_KEYS = (
     "hf_tokenizer_config_path",
     "chat_template_file",
     "mmproj",
+    "model_draft",
 )
 # A flag's name is its key's, except for these.
 CACHE_FLAGS = {
     "cache_mode": "mode",
     "heal": "heal",
+    "idle_seconds": "idle_seconds",
     "cache_noticed_seconds": "noticed_seconds",
     "cache_ram": "ram_mib",
     "cache_disk": "disk_mib",

@@ -123,6 +123,12 @@ def _rope(value: Any) -> Json:
     return {"rope_freq_scale": scale, "rope_freq_base": base} if scale else {}
 
 
+def _speculation_types(value: Any) -> Json:
+    """Tapster's one lookup stands for all of llama-server's."""
+    kinds = {kind.strip() for kind in forms.text(value).split(",")}
+    return {"speculate": "mtp" if "draft-mtp" in kinds else "off" if kinds == {"none"} else "on"}
+
+
 CONVERSIONS: dict[str, Callable[[Any], Json]] = {
     "model_or_url": _model_or_url,
     "embedding_model_or_url": lambda value: {"embedding_model": _model_or_url(value)["model"]},
@@ -163,4 +169,6 @@ CONVERSIONS: dict[str, Callable[[Any], Json]] = {
     "cpu_only": lambda _: {"llama_build": "cpu", "device": "none"},
     "no_kv_offload": lambda _: {"kv_offload": False},
     "rope": _rope,
+    "mtp": lambda _: {"speculate": "mtp"},
+    "speculation_types": _speculation_types,
 }

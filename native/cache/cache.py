@@ -9,8 +9,9 @@ from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Block, RamBlock, clip, gaps
 from tapster.native.cache.checkpoints import EDGE_MARGIN, REPLY_STEP
 from tapster.native.cache.disk_file import UnreadableFile
-from tapster.native.cache.entry import Entry
+from tapster.native.cache.entry import Entry, Purpose
 from tapster.native.cache.lease import Lease
+from tapster.native.cache.payoff import Payoff
 from tapster.native.cache.plan import Plan, Run, Source, SpliceRules, Tier
 from tapster.native.cache.planner import SHORTEST_RUN, plan_reuse
 from tapster.native.cache.pool import Pool
@@ -35,6 +36,7 @@ class Cache:
         self.pool = pool
         self.store = store
         self.capacity = capacity
+        self.payoff = Payoff()
 
     def open(
         self,
@@ -45,10 +47,14 @@ class Cache:
         reuse: bool,
         rules: SpliceRules,
         adapters: Adapters = (),
+        purpose: Purpose = "chat",
     ) -> Lease:
         """Starts a lease that may use `room` cells, which the prompt must fit in."""
         lease = Lease(prompt, owner, self.capacity, adapters)
+        lease.entry.purpose = purpose
         plan, runs = self._plan(prompt, lease.entry, room, rules) if reuse else (Plan(), [])
+        if purpose != "guess":
+            self._credit_idle_work(runs)
         if self.pool.has_checkpoints:
             lease.entry.edges = {edge - EDGE_MARGIN for edge in plan.edges if edge > SHORTEST_RUN}
             lease.checkpoints_due = self.pool.checkpoints_due(prompt) | lease.entry.edges
@@ -61,6 +67,11 @@ class Cache:
         )
         lease.no_splice_reason = plan.no_splice_reason
         return lease
+
+    def _credit_idle_work(self, runs: Runs) -> None:
+        for run, source in runs:
+            if run.length >= SHORTEST_RUN:
+                self.payoff.credit(source.readied_by)
 
     def _plan(self, prompt: Tokens, new: Entry, room: int, rules: SpliceRules) -> tuple[Plan, Runs]:
         while True:
@@ -108,7 +119,8 @@ class Cache:
         needed = max([lease.goal_cells, *(self.pool.cells_to_load(entry) for _, entry in runs)])
         spare_cells = room - needed
         donor = self._choose_donor(runs, spare_cells)
-        if donor and self._is_worth_saving(donor, runs):
+        # A guess may be wrong, so whatever it is made from must stay.
+        if donor and (lease.entry.purpose == "guess" or self._is_worth_saving(donor, runs)):
             self._save(donor)
         self._save_runs_to_copy(runs, donor)
         self._clear_pool(donor, spare_cells)
@@ -149,6 +161,8 @@ class Cache:
     def _is_worth_saving(self, donor: Entry, runs: Runs) -> bool:
         if not _is_superseded(donor, runs):
             return self._fits_ram(donor) or self.store.disk is not None
+        if donor.purpose == "draft":
+            return False
         # An old version shares its blocks with the new one, but a snapshot is a whole copy.
         return self._fits_ram(donor) and not self.pool.uses_snapshots
 
@@ -195,9 +209,9 @@ class Cache:
     def _save(self, entry: Entry) -> None:
         self.pool.save(entry, 0, len(entry.tokens))
 
-    def _fits_ram(self, entry: Entry) -> bool:
+    def _fits_ram(self, entry: Entry, beside: int = 0) -> bool:
         assert entry.sequence is not None
-        return self.pool.context.saved_size(entry.sequence) <= self.store.ram_budget
+        return self.pool.context.saved_size(entry.sequence) + beside <= self.store.ram_budget
 
     def advance(self, lease: Lease, evaluated: int) -> None:
         """Records tokens once their decode has succeeded."""
@@ -208,12 +222,8 @@ class Cache:
         lease.grow_to(lease.length + evaluated)
         lease.prompt_is_read |= lease.length == lease.prompt_length
         before, written = lease.length, lease.length - lease.prompt_length
-        if (
-            lease.rewinds
-            and self.pool.has_checkpoints
-            and written > 0
-            and written % REPLY_STEP == 0
-        ):
+        has_passed_a_step = written >= REPLY_STEP and written % REPLY_STEP < evaluated
+        if lease.rewinds and self.pool.has_checkpoints and has_passed_a_step:
             lease.checkpoints_due.add(lease.length)
         with self._discarding_on_failure(lease):
             self.pool.advance(lease)
@@ -231,19 +241,23 @@ class Cache:
             self.store.trim()
         return True
 
+    def drop(self, entry: Entry) -> None:
+        if entry.sequence is not None:
+            self.pool.evict(entry)
+        if entry in self.store.entries:
+            self.store.entries.remove(entry)
+
     def forget(self, owner: str) -> None:
         for entry in [entry for entry in self.store.entries if entry.owner == owner]:
-            if entry.sequence is not None:
-                self.pool.evict(entry)
-            self.store.entries.remove(entry)
+            self.drop(entry)
         if self.store.disk:
             self.store.disk.forget(owner)
         if self.pool.gallery:
             self.pool.gallery.forget(owner)
 
-    def rewind(self, lease: Lease) -> None:
-        """After tokens were taken back. The last that stays runs again, for its logits."""
-        lease.grow_to(self.pool.cut(lease, lease.goal_length - 1))
+    def rewind(self, lease: Lease, length: int) -> None:
+        """Goes back to this many cells, or as near below it as the model can."""
+        lease.grow_to(self.pool.cut(lease, length))
         lease.entry.exact = min(lease.entry.exact, lease.length)
 
     def park(self, lease: Lease) -> None:
@@ -280,18 +294,28 @@ class Cache:
         """Saves ahead of need, so that the next request does not wait. It may leave a gap."""
         block = self.pool.block_cells
         for entry in self.store.residents:
-            for start, stop in entry.unsaved:
+            for start, stop in entry.unsaved if entry.purpose != "draft" else ():
                 # Healing is about to lengthen a gap that ends where it stands.
                 growing = stop == entry.exact < len(entry.tokens) and stop - start < block
                 if not growing and self._fits_ram(entry):
                     self.pool.save(entry, start, min(stop, start + block))
                     self.store.trim()
+                    if entry.purpose == "chat" and not entry.unsaved:
+                        self.payoff.note("saving", entry.readied_by)
                     return bool(entry.extents)
         return False
 
+    @property
+    def has_room_to_spare(self) -> bool:
+        """Whether the pool can be used for other work, and no chat lose its place in memory."""
+        return all(
+            self._fits_ram(entry, beside=sum(state.size for state in entry.checkpoints.values()))
+            for entry in self.store.residents
+        )
+
     def can_heal(self, entry: Entry) -> bool:
         """Bringing a chat into the pool must not cost another its place in memory."""
-        return entry.sequence is not None or all(map(self._fits_ram, self.store.residents))
+        return entry.sequence is not None or self.has_room_to_spare
 
     def prepare_healing(self, entry: Entry) -> bool:
         """Puts what healing needs into the pool. False if the entry has had to go instead."""

@@ -211,6 +211,18 @@ class CheckpointPool(Pool):
             lease.grow_to(run.stop)
             thin_out_checkpoints(entry, self._state_bytes)
 
+    def begin_trial(self, lease: Lease) -> None:
+        if self.has_checkpoints:
+            # Shares the recurrent state and no cell. The next step then writes to a copy.
+            self.context.share(lease.sequence, self._scratch, 0, 0)
+
+    def end_trial(self, lease: Lease, tried: int, right: int) -> int:
+        if self.has_checkpoints and right < tried:
+            self.context.share(self._scratch, lease.sequence, 0, 0)
+            right = 0
+        self.context.remove(self._scratch)
+        return super().end_trial(lease, tried, right)
+
     def cells_to_heal_from(self, entry: Entry) -> int:
         return last_end(self.ends(replace(entry, sequence=None)), entry.exact)
 

@@ -3,14 +3,20 @@
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
 from tapster.native.cache.audit import SplicedReply
 from tapster.native.cache.blocks import Block, Extent, gaps
 from tapster.native.cache.matching import Hashes, anchors_of
+from tapster.native.cache.payoff import IdleKind
 from tapster.native.libllama.context import Slice
 from tapster.native.picture_tokens import cells_of
+
+# A draft is still being typed, and a guess has not been asked for. Neither replaces a chat, and
+# neither is written to disk.
+Purpose = Literal["chat", "draft", "guess"]
 
 
 @dataclass(eq=False)
@@ -37,7 +43,9 @@ class Entry:
     # A newer entry holds most of this one, so it is the first to go.
     superseded: bool = False
     written_to_disk: bool = False
-    is_warmup: bool = False
+    purpose: Purpose = "chat"
+    # What idle time has done for it, until a request gains by that.
+    readied_by: set[IdleKind] = field(default_factory=set)
     # In nanoseconds since the epoch.
     last_used: int = field(default_factory=time.time_ns)
 

@@ -17,15 +17,15 @@ class Healer:
     def __init__(self, cache: Cache, audit: Audit) -> None:
         self._cache, self._audit = cache, audit
 
-    def _next(self) -> Entry | None:
+    def next_chat(self) -> Entry | None:
         """The latest chat that is not exact, unless a later version goes the same way."""
-        recent = self._cache.store.entries[::-1][:_MOST_CHATS]
+        asked = [entry for entry in self._cache.store.entries if entry.purpose != "guess"]
+        recent = asked[::-1][:_MOST_CHATS]
         for number, entry in enumerate(recent):
-            is_due = entry.exact < len(entry.tokens) and not (number and entry.is_warmup)
+            is_old_draft = number and entry.purpose == "draft"
             if (
-                is_due
-                and self._cache.can_heal(entry)
-                and self._pictures(entry) is not None
+                self.is_due(entry)
+                and not is_old_draft
                 and not any(_goes_the_same_way(later, entry) for later in recent[:number])
             ):
                 return entry
@@ -36,15 +36,19 @@ class Healer:
         gallery = self._cache.pool.gallery
         return gallery.holding(entry.tokens) if gallery else ()
 
+    def is_due(self, entry: Entry) -> bool:
+        is_inexact = entry.exact < len(entry.tokens)
+        return is_inexact and self._cache.can_heal(entry) and self._pictures(entry) is not None
+
     @property
     def unhealed(self) -> int:
         """The tokens that are left of the chat whose turn it is."""
-        entry = self._next()
+        entry = self.next_chat()
         return len(entry.tokens) - entry.exact if entry else 0
 
-    def heal(self, count: int, interrupted: Callable[[], bool]) -> int:
-        """Returns how many tokens it made exact."""
-        entry = self._next()
+    def heal(self, count: int, interrupted: Callable[[], bool], entry: Entry | None = None) -> int:
+        """Heals the next chat, unless an entry is given. Returns how many tokens it made exact."""
+        entry = entry or self.next_chat()
         # Held to the end, since a request that arrives meanwhile may push them out.
         pictures = entry and self._pictures(entry)
         if entry is None or pictures is None or not self._cache.prepare_healing(entry):
@@ -59,6 +63,8 @@ class Healer:
         if reply and reply.drifts and entry.exact == len(entry.tokens):
             self._audit.record(statistics.fmean(reply.drifts))
             entry.spliced_reply = None
+        if entry.purpose == "chat" and entry.exact == len(entry.tokens):
+            self._cache.payoff.note("healing", entry.readied_by)
         self._cache.store.trim()
         return entry.exact - start
 

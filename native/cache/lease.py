@@ -71,6 +71,11 @@ class Lease:
     def grow_to(self, length: int) -> None:
         self.entry.tokens = self._goal[:length]
 
+    @property
+    def goal(self) -> Tokens:
+        """The prompt, and the reply so far."""
+        return self._goal[: self.goal_length]
+
     def next_token(self) -> Slice:
         return self._slice(self.length + 1, wants_logits=True)
 

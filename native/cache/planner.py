@@ -130,7 +130,7 @@ def _candidates(
 def _moved_runs(
     prompt: Tokens, sources: Sequence[Source], candidates: list[_Candidate], start: int
 ) -> list[Run]:
-    runs = _claim(candidates, sources, start, len(prompt))
+    runs = _claim(candidates, sources, start, prompt)
     changes = _changes([candidate.match for candidate in candidates], start)
     pieces = (_ended(run, sources) for run in without(runs, echoes(prompt, changes, runs)))
     kept = [run for run in pieces if run.length > 0]
@@ -201,11 +201,11 @@ def _ranked(
 
 
 def _claim(
-    candidates: list[_Candidate], sources: Sequence[Source], start: int, prompt_length: int
+    candidates: list[_Candidate], sources: Sequence[Source], start: int, prompt: Tokens
 ) -> list[Run]:
     """Each candidate, best first, takes the parts of the prompt that no better one took."""
     runs = []
-    gaps = [(start, prompt_length - TAIL)]
+    gaps = [(start, len(prompt) - TAIL)]
     for _, number, (target, origin, length) in candidates:
         left = []
         for gap_start, gap_stop in gaps:
@@ -214,7 +214,10 @@ def _claim(
             if high - low < SHORTEST_RUN:
                 left.append((gap_start, gap_stop))
                 continue
-            follows_late_change = low == target and prompt_length - low <= LATE
+            is_late = low == target and len(prompt) - low <= LATE
+            # A guess may hold these very messages, and differ only in how many dropped out.
+            before = sources[number].tokens[:origin][::-1][:LATE_SEAM], prompt[:target][::-1]
+            follows_late_change = is_late and shared_prefix_length(*before) < LATE_SEAM
             first = low + (LATE_SEAM if follows_late_change else SEAM)
             if first < high:
                 runs.append(Run(number, origin + first - target, first, high - first))

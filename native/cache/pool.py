@@ -98,6 +98,14 @@ class Pool(ABC):
     def advance(self, lease: Lease) -> None:
         """Do what is due now that the lease has grown."""
 
+    def begin_trial(self, lease: Lease) -> None:  # noqa: B027
+        """Call it before evaluating tokens that may be taken back at once."""
+
+    def end_trial(self, lease: Lease, tried: int, right: int) -> int:
+        """Takes back all but the first `right` of them. Returns how many stay, which may be 0."""
+        self.context.remove(lease.sequence, lease.length + right)
+        return right
+
     def cells_to_heal_from(self, entry: Entry) -> int:
         """How many of a saved entry's cells the pool must hold while it heals."""
         return len(entry.tokens)

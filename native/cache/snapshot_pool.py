@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from tapster.native.arrays import Tokens
+from tapster.native.arrays import Bytes, Tokens
 from tapster.native.cache.blocks import Extent, RamBlock
 from tapster.native.cache.checkpoints import checkpoints_for, keep_checkpoint
 from tapster.native.cache.entry import Entry
@@ -24,6 +24,7 @@ class SnapshotPool(Pool):
         super().__init__(context, context.sequences)
         self._vocabulary = vocabulary
         self._checkpoint_bytes = checkpoint_bytes
+        self._before_trial: Bytes | None = None
 
     def checkpoints_due(self, prompt: Tokens) -> set[int]:
         return checkpoints_for(prompt, self._vocabulary.endings, self._vocabulary.newline)
@@ -66,6 +67,17 @@ class SnapshotPool(Pool):
         self.context.remove(lease.sequence, kept)
         lease.entry.checkpoints = earlier
         return kept
+
+    def begin_trial(self, lease: Lease) -> None:
+        self._before_trial = self.context.save(lease.sequence, partial=True)
+
+    def end_trial(self, lease: Lease, tried: int, right: int) -> int:
+        state, self._before_trial = self._before_trial, None
+        if right == tried:
+            return right
+        assert state is not None
+        self.context.restore(lease.sequence, state, partial=True)
+        return super().end_trial(lease, tried, 0)
 
     def advance(self, lease: Lease) -> None:
         if lease.length in lease.checkpoints_due and lease.length not in lease.entry.checkpoints:

@@ -13,8 +13,12 @@ from tapster.native.cache.plan import Tier
 _MOST_ENTRIES = 256
 # Old versions of a chat hold the lore that comes back and the other speakers' cards.
 _MOST_SUPERSEDED = 48
+# This many of them are worth more than any guess.
+_VALUED_SUPERSEDED = 6
+# Those for this turn, and those for the last, from which they are quickly made.
+_MOST_UNASKED = 24
 SUPERSEDING_SHARE = 0.75
-# A warm-up that ends no more than this differently from the next is not worth keeping.
+# A draft that ends no more than this differently from the next is not worth keeping.
 _RETYPED_TOKENS = 64
 
 
@@ -28,6 +32,10 @@ class Store:
     @property
     def residents(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.sequence is not None]
+
+    @property
+    def chats(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.purpose == "chat"]
 
     @property
     def ram_used(self) -> int:
@@ -46,25 +54,50 @@ class Store:
     def add(self, entry: Entry) -> None:
         index, entry.last_used = WindowIndex(entry.tokens), time.time_ns()
         for older, tier in self.alike(entry.owner, entry.adapters):
-            older.superseded |= index.share_found(older.anchors) >= SUPERSEDING_SHARE
-            if tier is Tier.RAM and (_contains(entry, older) or _replaces_warmup(entry, older)):
+            if older.purpose == "chat" and entry.purpose != "chat":
+                continue
+            if older.purpose == "chat":
+                older.superseded |= index.share_found(older.anchors) >= SUPERSEDING_SHARE
+            if tier is Tier.RAM and (_contains(entry, older) or _replaces_draft(entry, older)):
                 self.entries.remove(older)
         self.entries.append(entry)
 
+    def adopt(self, guess: Entry) -> None:
+        """It has been asked for after all, and is now the chat's latest version."""
+        if guess in self.entries:
+            self.entries.remove(guess)
+            guess.purpose = "chat"
+            self.add(guess)
+
     def trim(self) -> None:
-        """Drops old versions, then moves the least recent chats to disk, until the budget holds."""
+        """Drops guesses and old versions, then moves chats to disk, until the budget holds."""
         idle = [entry for entry in self.entries if entry.sequence is None]
+        unasked = [entry for entry in idle if entry.purpose != "chat"]
         superseded = [entry for entry in idle if entry.superseded]
-        for number, entry in enumerate(superseded + [e for e in idle if not e.superseded]):
-            too_many = len(superseded) - number > _MOST_SUPERSEDED
-            if not (too_many or len(self.entries) > _MOST_ENTRIES or self._over_budget()):
+        surplus = {*unasked[:-_MOST_UNASKED], *superseded[:-_MOST_SUPERSEDED]}
+        self.entries = [entry for entry in self.entries if entry not in surplus]
+        self._drop([*superseded[:-_VALUED_SUPERSEDED], *unasked])
+        self._unsave([entry for entry in self.residents if entry.purpose != "chat"])
+        self._drop([*superseded, *idle])
+        self._unsave(self.residents)
+
+    def _drop(self, candidates: list[Entry]) -> None:
+        for entry in candidates:
+            if entry not in self.entries:
+                continue
+            if len(self.entries) <= _MOST_ENTRIES and not self._over_budget():
                 return
-            if self.disk and not (entry.superseded or entry.written_to_disk):
+            is_wanted = entry.purpose == "chat" and not entry.superseded
+            if self.disk and is_wanted and not entry.written_to_disk:
                 self.disk.write(entry)
             self.entries.remove(entry)
-        for entry in self.residents:
+
+    def _unsave(self, residents: list[Entry]) -> None:
+        for entry in residents:
             if self._over_budget() and entry.healed_cells is None:
                 entry.extents, entry.window = [], []
+                if entry.purpose == "guess":
+                    entry.checkpoints = {}
 
     def discard(self, source: Entry) -> None:
         """Drops every saved entry with these tokens, as what is read from disk is a copy."""
@@ -81,7 +114,7 @@ class Store:
         """The latest chat first and old versions last, since an exit may be cut short."""
         superseded = [entry for entry in self.entries if entry.superseded]
         too_old = superseded[:-SUPERSEDED_KEPT]
-        waiting = [e for e in self.entries[::-1] if not e.written_to_disk and e not in too_old]
+        waiting = [e for e in self.chats[::-1] if not e.written_to_disk and e not in too_old]
         return sorted(waiting, key=lambda entry: entry.superseded)
 
 
@@ -93,7 +126,7 @@ def _contains(entry: Entry, older: Entry) -> bool:
     )
 
 
-def _replaces_warmup(entry: Entry, older: Entry) -> bool:
+def _replaces_draft(entry: Entry, older: Entry) -> bool:
     shared = shared_prefix_length(entry.tokens, older.tokens)
     is_alike = len(older.tokens) - shared <= min(shared, _RETYPED_TOKENS)
-    return older.is_warmup and is_alike and entry.exact >= min(older.exact, shared)
+    return older.purpose == "draft" and is_alike and entry.exact >= min(older.exact, shared)

@@ -10,14 +10,16 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from tapster.native.adapters import adapters_in_force
 from tapster.native.backend import CachedChat, ModelInfo, ReportProgress
 from tapster.native.cache.healing import Healer
+from tapster.native.engine.foresight import Foresight
 from tapster.native.engine.idle_work import IdleWork
 from tapster.native.engine.job import Job
+from tapster.native.engine.job_maker import JobMaker
 from tapster.native.engine.prompt import encode, forget_texts
 from tapster.native.engine.scheduler import Scheduler
 from tapster.native.engine.self_check import LEAST_CONTEXT, SelfCheck
+from tapster.native.engine.speculator import Speculator
 from tapster.native.engine.splice_policy import SplicePolicy
 from tapster.native.errors import SHUTTING_DOWN, EngineError, Unavailable
 from tapster.native.events import EventSink
@@ -36,17 +38,25 @@ class _Forget:
 
 def assemble(
     loaded: Loaded, spec: EngineSpec, interrupted: Callable[[], bool]
-) -> tuple[Scheduler, IdleWork, SplicePolicy]:
+) -> tuple[Scheduler, IdleWork, JobMaker]:
     cache, audit, settings = loaded.cache, loaded.audit, spec.cache
     policy = SplicePolicy(settings.mode, loaded.splice_ban, audit, settings.noticed_seconds)
     checks = audit.awaits_check and settings.mode == "auto" and cache.capacity >= LEAST_CONTEXT
+    speculator = None
+    if spec.settings.speculate != "off" and spec.settings.draft_max:
+        is_on_gpu = any(loaded.fit.placement.layers)
+        speculator = Speculator(cache, loaded.drafter, spec.settings.draft_max, is_on_gpu=is_on_gpu)
+    scheduler = Scheduler(cache, spec.settings.parallel, policy, speculator, interrupted)
+    jobs = JobMaker(loaded.vocabulary, cache.capacity, policy, spec.adapters, cache.pool.gallery)
     idle_work = IdleWork(
-        cache,
+        scheduler,
         interrupted,
+        Foresight(scheduler, jobs),
         Healer(cache, audit) if settings.heal else None,
         SelfCheck(cache, loaded.vocabulary, audit) if checks else None,
+        settings.idle_seconds,
     )
-    return Scheduler(cache, spec.settings.parallel, policy), idle_work, policy
+    return scheduler, idle_work, jobs
 
 
 class Engine:
@@ -54,7 +64,7 @@ class Engine:
         """Returns once the model is loaded, or raises `StartupError`."""
         # None asks the thread to end.
         self._inbox: queue.SimpleQueue[Job | _Forget | None] = queue.SimpleQueue()
-        self._closed, self._adapter_files = False, spec.adapters
+        self._closed = False
         loading: Future[Loaded] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(spec, report, loading), name="tapster-engine", daemon=True
@@ -63,9 +73,7 @@ class Engine:
         loaded = loading.result()
         self._cache, self.audit = loaded.cache, loaded.audit
         placement = loaded.fit.placement
-        self.facts = (
-            ("Layers on the GPU", f"{sum(placement.layers)} of {loaded.fit.total_layers}"),
-        )
+        self._gpu_layers = f"{sum(placement.layers)} of {loaded.fit.total_layers}"
         self._vocabulary = vocabulary = loaded.vocabulary
         self.info = ModelInfo(
             name=spec.name,
@@ -86,12 +94,22 @@ class Engine:
         with ExitStack() as cleanup:
             try:
                 loaded = load(spec, cleanup, report)
-                scheduler, idle_work, self._policy = assemble(loaded, spec, self._has_mail)
+                scheduler, idle_work, self._jobs = assemble(loaded, spec, self._has_mail)
             except Exception as error:
                 loading.set_exception(error)
                 return
+            self._speculator = scheduler.speculator
             loading.set_result(loaded)
             self._serve(scheduler, idle_work)
+
+    @property
+    def facts(self) -> tuple[tuple[str, str], ...]:
+        speculation = self._speculator.summary if self._speculator else "off"
+        return (
+            ("Layers on the GPU", self._gpu_layers),
+            *self._cache.payoff.facts,
+            ("Speculation", speculation),
+        )
 
     def _has_mail(self) -> bool:
         return not self._inbox.empty()
@@ -126,14 +144,14 @@ class Engine:
         with suppress(queue.Empty):
             while True:
                 mail = self._inbox.get(timeout=pause)
-                idle_work.give_way()
                 match mail:
                     case None:
+                        idle_work.give_way()
                         return False
                     case Job() as job:
-                        scheduler.waiting.append(job)
+                        idle_work.admit(job)
                     case _Forget(owner, done):
-                        scheduler.forget(owner)
+                        idle_work.forget(owner)
                         done.set()
                 pause = 0
         return True
@@ -142,31 +160,21 @@ class Engine:
         """The events are appended on the engine's thread."""
         if self._closed:
             raise Unavailable(SHUTTING_DOWN)
-        # With the cache off, a rarer cut would save nothing.
-        in_steps = self._policy.mode(request) != "off" and bool(self._policy.ban(request))
-        job = Job(
-            request,
-            self._vocabulary,
-            self.info.context,
-            events,
-            cuts_in_steps=in_steps,
-            adapters=adapters_in_force(request.lora, self._adapter_files),
-            gallery=self._cache.pool.gallery,
-        )
+        job = self._jobs.make(request, events)
         self._inbox.put(job)
         return job
 
     def forget(self, owner: str) -> None:
         self._inbox.put(order := _Forget(owner))
-        forget_texts()
         order.done.wait()
+        forget_texts()
 
     def cached_chats(self) -> tuple[CachedChat, ...]:
         """Newest first. Read from outside the engine's thread, so that it never waits."""
         return tuple(
             CachedChat(len(entry.tokens), entry.exact, tier.name)
             for entry, tier in self._cache.store.placed()
-            if not entry.superseded
+            if not entry.superseded and entry.purpose != "guess"
         )
 
     def tokenize(self, text: str, add_bos: bool, parse_special: bool) -> list[int]:

@@ -1,18 +1,21 @@
-"""What the engine does while no request is waiting: save, check, heal, then write to disk."""
+"""The one queue of what the engine does while no request is waiting.
+
+Saving comes first, as every next request needs it. Then come the guesses and a spare swipe, the
+likelier first, which are quick; then healing, which is slow; and much later, writing to disk.
+"""
 
 import time
 from collections.abc import Callable
 
-from tapster.native.cache.cache import Cache
+from tapster.native.cache.entry import Entry
 from tapster.native.cache.healing import Healer
-from tapster.native.engine.pace import Pace
+from tapster.native.engine.foresight import Foresight
+from tapster.native.engine.job import Job
+from tapster.native.engine.scheduler import Scheduler
 from tapster.native.engine.self_check import SelfCheck
 from tapster.native.libllama.padding import FAST_BATCH
 
-# On a GPU a request waits for the slice to end. A CPU breaks the slice off, so there it may
-# take longer, and is never too short for the fast kernel.
-_HEAL_SLICE_SECONDS = 0.1
-# Group chats and scripts send their next request at once; healing would only get in the way.
+# Group chats and scripts send their next request at once; idle work would only get in the way.
 HEAL_AFTER_SECONDS = 0.2
 WRITE_AFTER_SECONDS = 300.0
 
@@ -20,37 +23,82 @@ WRITE_AFTER_SECONDS = 300.0
 class IdleWork:
     def __init__(
         self,
-        cache: Cache,
+        scheduler: Scheduler,
         interrupted: Callable[[], bool],
+        foresight: Foresight,
         healer: Healer | None,
         check: SelfCheck | None,
+        most_seconds: float | None,
     ) -> None:
-        self._cache = cache
-        self._interrupted = interrupted
-        self._healer, self._check = healer, check
-        self._pace = Pace(_HEAL_SLICE_SECONDS, FAST_BATCH, cache.pool.context.batch_size)
+        """`most_seconds` limits the evaluating that follows each request."""
+        self._scheduler, self._cache, self._interrupted = scheduler, scheduler.cache, interrupted
+        self._foresight, self._healer, self._check = foresight, healer, check
+        self._most_seconds, self._spent_seconds = most_seconds, 0.0
+        self._has_healed = False
 
     def step(self, idle_seconds: float) -> float | None:
         """Returns the seconds until there is more to do, or None if there never will be."""
-        if self._cache.save_next_block():
+        if not self._scheduler.running and self._cache.save_next_block():
             return 0
         if idle_seconds < HEAL_AFTER_SECONDS:
             return HEAL_AFTER_SECONDS - idle_seconds
         if self._check and not self._check.is_over:
             self._check.step(self._interrupted)
             return 0
-        if self._healer and self._healer.unhealed:
+        if self._most_seconds is None or self._spent_seconds < self._most_seconds:
             started = time.perf_counter()
-            healed = self._healer.heal(self._pace.tokens, self._interrupted)
-            # The audit's steps of one token say nothing of the pace.
-            if healed >= FAST_BATCH:
-                self._pace.record(healed, time.perf_counter() - started)
-            return 0
+            has_worked = self._foresight.step() or self._evaluate()
+            self._spent_seconds += time.perf_counter() - started
+            if has_worked:
+                return 0
+        self.give_way()
+        self._scheduler.answered.clear()
         if idle_seconds < WRITE_AFTER_SECONDS:
             return WRITE_AFTER_SECONDS - idle_seconds
         return 0 if self._cache.write_next_entry() else None
 
+    def _evaluate(self) -> bool:
+        guesser, swipe = self._foresight.guesser, self._foresight.swipe
+        quick = (swipe, guesser) if self._foresight.is_swipe_likelier else (guesser, swipe)
+        if any(work.step() for work in quick if work):
+            return True
+        if self._healer and (chat := self._healer.next_chat()):
+            self._has_healed = True
+            return self._heal(self._healer, chat)
+        if guesser is None:
+            return False
+        if self._has_healed:
+            self._has_healed = False
+            guesser.renew()
+            return True
+        for guess in guesser.worth_healing:
+            if self._healer and self._healer.is_due(guess):
+                return self._heal(self._healer, guess)
+        return guesser.settle()
+
+    def _heal(self, healer: Healer, entry: Entry) -> bool:
+        pace, started = self._scheduler.idle_pace, time.perf_counter()
+        healed = healer.heal(pace.tokens, self._interrupted, entry)
+        # The audit's steps of one token say nothing of the pace.
+        if healed >= FAST_BATCH:
+            pace.record(healed, time.perf_counter() - started)
+        return True
+
+    def admit(self, job: Job) -> None:
+        """Answers it with what was written ahead, or makes way for it and queues it."""
+        self._spent_seconds = 0
+        is_answered = self._foresight.answer(job)
+        self.give_way()
+        if not is_answered:
+            self._scheduler.waiting.append(job)
+
     def give_way(self) -> None:
         """Call it before anything else uses the cache."""
+        self._foresight.give_way()
         if self._check:
             self._check.give_way()
+
+    def forget(self, owner: str) -> None:
+        self.give_way()
+        self._foresight.forget(owner)
+        self._scheduler.forget(owner)

@@ -1,11 +1,13 @@
 """One request inside the engine: turns logits into the reply's events."""
 
+import threading
 import time
 from collections import deque
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Logits
 from tapster.native.cache.audit import AUDITED_TOKENS, Prediction, SplicedReply
+from tapster.native.cache.entry import Purpose
 from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
 from tapster.native.engine.prompt import fit_prompt
@@ -45,8 +47,11 @@ class Job:
         cuts_in_steps: bool = False,
         adapters: Adapters = (),
         gallery: Gallery | None = None,
+        is_unasked: bool = False,
+        seed: int | None = None,
     ) -> None:
-        """Raises `RequestError` for a request that the model cannot take."""
+        """`seed` is for a request that has none. Raises `RequestError` for one that cannot run."""
+        self.is_unasked = is_unasked
         self.request = request
         self.events, self.adapters = events, adapters
         self.prompt = fit_prompt(
@@ -59,7 +64,7 @@ class Job:
 
             self._grammar = Grammar(request.constraint, vocabulary, thinking)
         self.sampler = Sampler(
-            request.sampling, vocabulary, self.prompt.text_tokens, context, self._grammar
+            request.sampling, vocabulary, self.prompt.text_tokens, context, self._grammar, seed
         )
         self._markup = self._grammar.markup_tokens if self._grammar else frozenset()
         self._markup |= vocabulary.controls_in(thinking.markers) if thinking else set()
@@ -68,7 +73,8 @@ class Job:
         self._scores = [Token(first, vocabulary.piece(first))]
         self.max_tokens = _longest_reply(request, room=context - self.prompt.cells)
         self.lease: Lease | None = None
-        self.cancelled = False
+        self._cancelled = threading.Event()
+        self._sent: list[str] = []
         self._reply: list[int] = []
         self._vocabulary = vocabulary
         banned = request.sampling.banned_phrases
@@ -89,9 +95,27 @@ class Job:
     def is_writing(self) -> bool:
         return self._prompt_done is not None
 
+    @property
+    def text(self) -> str:
+        return "".join(self._sent)
+
+    @property
+    def purpose(self) -> Purpose:
+        if self.is_unasked:
+            return "guess"
+        return "draft" if self.request.is_warmup else "chat"
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
     def cancel(self) -> None:
         """Safe on any thread."""
-        self.cancelled = True
+        self._cancelled.set()
+
+    def stand_in_for(self, asked: "Job") -> None:
+        """From now on it is that request's reply, and ends when that is cancelled."""
+        self.is_unasked, self._cancelled = False, asked._cancelled
 
     def begin(self, lease: Lease, admitted: float) -> None:
         """`admitted` is when the job left the queue, before the cache worked on it."""
@@ -100,7 +124,7 @@ class Job:
         if self._guard:
             # A model with checkpoints would otherwise go back to the prompt at every rewind.
             lease.rewinds = True
-        elif lease.moved_spans:
+        elif lease.moved_spans and not self.is_unasked:
             lease.entry.spliced_reply = SplicedReply()
         self.report_progress()
 
@@ -128,7 +152,7 @@ class Job:
             return "length"
         audited = self.lease.entry.spliced_reply
         if audited and self.reply_tokens < AUDITED_TOKENS:
-            audited.predictions[self.lease.length] = Prediction.of(logits)
+            audited.predictions[self.lease.goal_length] = Prediction.of(logits)
         due = self._due_token()
         token = self._pick(logits) if due is None else self.sampler.take(due)
         self._reply.append(token)
@@ -211,6 +235,7 @@ class Job:
         while self._unsent and (last or self._unsent[0][0] < self._text.released):
             tokens.append(self._unsent.popleft()[1])
         if text or tokens:
+            self._sent.append(text)
             self.events.append(Text(text, tuple(tokens)))
 
     def finish(self, finish: Finish) -> None:

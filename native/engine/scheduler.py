@@ -2,29 +2,47 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 from tapster.native.arrays import Logits, shared_prefix_length
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.lease import Lease
 from tapster.native.engine.job import Job
 from tapster.native.engine.pace import Pace
+from tapster.native.engine.speculator import Speculator
 from tapster.native.engine.splice_policy import SplicePolicy
 from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Finish
 from tapster.native.libllama.context import Slice
 from tapster.native.libllama.padding import FAST_BATCH
+from tapster.native.request import EngineRequest
 
 # Cells set aside for a reply when it starts or resumes, so that few need parking.
 _HEADROOM = 128
 # How long a running stream may wait for another request's slice of prompt.
 _SHARED_STEP_SECONDS = 0.25
+# On a GPU a request waits for a slice of idle work to end. A CPU breaks the slice off, so there
+# it may take longer, and is never too short for the fast kernel.
+_IDLE_STEP_SECONDS = 0.1
+# More than a group answers without a pause.
+_MOST_ANSWERED = 12
 # A shorter prefix is evaluated again faster than it is waited for.
 _SHORTEST_SHARED = 8
 
 
 class Scheduler:
-    def __init__(self, cache: Cache, parallel: int, policy: SplicePolicy) -> None:
-        self.cache = cache
+    def __init__(
+        self,
+        cache: Cache,
+        parallel: int,
+        policy: SplicePolicy,
+        speculator: Speculator | None,
+        interrupted: Callable[[], bool],
+    ) -> None:
+        self.cache, self.speculator, self._interrupted = cache, speculator, interrupted
+        self.idle_pace = Pace(_IDLE_STEP_SECONDS, FAST_BATCH, cache.pool.context.batch_size)
+        # Requests and their replies, for whoever learns from them.
+        self.answered: deque[tuple[EngineRequest, str]] = deque(maxlen=_MOST_ANSWERED)
         self._context = cache.pool.context
         self._parallel = parallel
         self._policy = policy
@@ -34,20 +52,51 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self.running or self.waiting)
+        """With work that somebody has asked for."""
+        return not all(job.is_unasked for job in (*self.running, *self.waiting))
 
     def step(self) -> None:
         self._drop_cancelled()
         self._park_overflow()
         self._admit_waiting()
-        if batch := self._fill_batch():
-            for (job, part), logits in zip(batch.items(), self._decode(batch), strict=True):
-                self._record(job, part, logits)
+        if self._speculate() or not (batch := self._fill_batch()):
+            return
+        if any(job.is_unasked and not job.is_writing for job in batch):
+            self._read_until_interrupted(*batch.popitem())
+            return
+        for (job, part), logits in zip(batch.items(), self._decode(batch), strict=True):
+            self._record(job, part, logits)
+
+    def _speculate(self) -> bool:
+        """Only a reply that runs alone: several already make good use of each step."""
+        if self.speculator is None or len(self.running) != 1:
+            return False
+        ((job, lease),) = self.running.items()
+        if not job.is_writing or lease.tokens_to_evaluate != 1:
+            return False
+        self._conclude(job, self.speculator.write(job, lease))
+        return True
+
+    def _read_until_interrupted(self, job: Job, part: Slice) -> None:
+        started = time.perf_counter()
+        is_done, logits = self._context.decode_unless(part, self._interrupted)
+        if not is_done:
+            self.cache.rewind(self.running[job], self.running[job].length)
+            return
+        if len(part.tokens) >= FAST_BATCH:
+            self.idle_pace.record(len(part.tokens), time.perf_counter() - started)
+        self._record(job, part, logits)
+
+    def drop(self, job: Job) -> None:
+        if job in self.running or job in self.waiting:
+            self._retire(job, "cancelled")
 
     def fail_running(self, error: TapsterError) -> None:
         for job in self.running:
             job.events.append(error)
         self.running.clear()
+        if self.speculator:
+            self.speculator.forget()
         self.cache.reset_pool()
 
     def stop_all(self, error: TapsterError) -> None:
@@ -58,6 +107,10 @@ class Scheduler:
         for job in [job for job in (*self.running, *self.waiting) if job.request.owner == owner]:
             self._retire(job, "cancelled")
         self.cache.forget(owner)
+        if self.speculator:
+            self.speculator.forget()
+        kept = [turn for turn in self.answered if turn[0].owner != owner]
+        self.answered = deque(kept, _MOST_ANSWERED)
 
     def _drop_cancelled(self) -> None:
         if any(not job.request.is_warmup for job in self.waiting):
@@ -74,9 +127,11 @@ class Scheduler:
             job.events.append(outcome)
         else:
             job.finish(outcome)
+            if job.purpose == "chat":
+                self.answered.append((job.request, job.text))
         if job.lease:
             keep = self._policy.mode(job.request) != "off" and not isinstance(outcome, EngineError)
-            job.lease.entry.is_warmup = job.request.is_warmup
+            job.lease.entry.purpose = job.purpose
             self.cache.close(job.lease, keep=keep)
             # Whoever still holds the job must not keep blocks alive that the cache has dropped.
             job.lease = None
@@ -145,6 +200,7 @@ class Scheduler:
             reuse=self._reuses(job),
             rules=self._policy.rules(job.request),
             adapters=job.adapters,
+            purpose=job.purpose,
         )
         job.begin(lease, admitted)
         return lease
@@ -158,17 +214,25 @@ class Scheduler:
         room = self._context.batch_size - len(batch)
         if batch:
             room = min(room, self._shared_pace.tokens)
+        elif any(job.is_unasked for job in self.running):
+            room = self.idle_pace.tokens
         elif any(job.request.is_warmup for job in self.running):
             room = min(room, max(FAST_BATCH, self._shared_pace.tokens))
         reading = [(job, lease) for job, lease in self.running.items() if job not in batch]
         # The prompt with the least left goes first, so a swipe never waits for a cold chat.
         for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
             if room > 0:
-                # A batch's prompts round by their company anyway.
-                part = lease.next_slice(room, last_apart=not job.request.is_one_of_many)
+                part = lease.next_slice(room, last_apart=self._must_round_alike(job))
                 batch[job] = self.cache.pool.narrowed(part, job.prompt.tokens)
                 room -= len(batch[job].tokens)
         return batch
+
+    def _must_round_alike(self, job: Job) -> bool:
+        """Whether a send and its swipe must agree to the last bit, which costs a step."""
+        request = job.request
+        is_exact = request.is_repeatable or self._policy.mode(request) in ("exact", "off")
+        # A batch's prompts round by their company anyway.
+        return is_exact and not (request.is_one_of_many or job.is_writing)
 
     def _decode(self, batch: dict[Job, Slice]) -> list[Logits | None]:
         started = time.perf_counter()
@@ -193,7 +257,12 @@ class Scheduler:
             outcome = job.accept(logits) if lease.prompt_is_read else job.score(logits)
         except EngineError as error:
             outcome = error
+        self._conclude(job, outcome)
+
+    def _conclude(self, job: Job, outcome: Finish | EngineError | None) -> None:
+        lease = self.running[job]
         if outcome:
             self._retire(job, outcome)
         elif lease.length >= lease.goal_length:
-            self.cache.rewind(lease)
+            # Tokens were taken back. The last that stays runs again, for its logits.
+            self.cache.rewind(lease, lease.goal_length - 1)

@@ -33,6 +33,10 @@ class SplicePolicy:
             return "the prompts of a batch are not one chat"
         return self._audit.ban if mode == "auto" else None
 
+    def cuts_in_steps(self, request: EngineRequest) -> bool:
+        # With the cache off, a rarer cut would save nothing.
+        return self.mode(request) != "off" and bool(self.ban(request))
+
     def rules(self, request: EngineRequest) -> SpliceRules:
         if self.mode(request) != "auto":
             return SpliceRules(self.ban(request))

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from itertools import pairwise, product
-from os.path import commonprefix
 from typing import Any, NamedTuple, TypeVar
 
 from tapster.native.forecast.layout import Insertion, Layout, lay_out
+from tapster.native.forecast.messages import shared_start
 from tapster.native.forecast.replies import learn_wrapping
 from tapster.native.forecast.turns import Turn
 
@@ -122,7 +122,7 @@ def _user_opening(layouts: Sequence[Layout]) -> str:
     """The markup that the user's last message shares with any other."""
     typed = next((layout.user_message for layout in layouts[::-1] if layout.user_message), "")
     others = (text for layout in layouts[-2:] for text in layout.history if text != typed)
-    shared = max((commonprefix([typed, text]) for text in others), key=len, default="")
+    shared = max((shared_start(typed, text) for text in others), key=len, default="")
     found = _MARKUP.match(shared)
     return found[0] if found else ""
 

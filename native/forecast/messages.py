@@ -13,6 +13,11 @@ _SPEAKER = re.compile(r"(?<!\n)(?=\n+(?:[^\n:.!?\"*]{1,40}:|\[))")
 _FEWEST_CUTS = 2
 
 
+def shared_start(first: str, second: str) -> str:
+    differences = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return first[: next(differences, len(second))]
+
+
 class MessageCutter:
     def __init__(self, endings: Iterable[str]) -> None:
         """`endings` spell the model's tokens that end a reply."""

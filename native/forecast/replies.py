@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from os.path import commonprefix
+
+from tapster.native.forecast.messages import shared_start
 
 _REASONING = re.compile(
     r"(?s).*(?:</(?:\w+:)?think(?:ing)?>|\[/THINK\]|<channel\|>|final<\|message\|>)"
@@ -53,7 +54,7 @@ def first_words(reply: str) -> str:
 @dataclass(frozen=True)
 class Wrapping:
     edits: tuple[Edit, ...]
-    # The end of the cue that history lacks, such as an opened reasoning block, and what it has there.
+    # The end of the cue that history lacks, such as an opened reasoning block, and its stand-in.
     removed: str
     added: str
     closing: str
@@ -71,6 +72,6 @@ def learn_wrapping(examples: Sequence[tuple[str, str, str]]) -> Wrapping | None:
             text = _edited(reply, edits)
             if text and text in message:
                 opening, _, closing = message.rpartition(text)
-                shared = len(commonprefix([cue, opening]))
+                shared = len(shared_start(cue, opening))
                 votes[Wrapping(edits, cue[shared:], opening[shared:], closing)] += 1
     return max(votes, key=votes.__getitem__, default=None)

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 from tapster.native.forecast.replies import first_words
 
 _MOST_TURNS = 24
-# Extensions send a request or two of their own after each reply.
-_MOST_ASIDES = 3
+# The chat's last turn, and the requests of their own that extensions send after it.
+_RECENT = 4
 
 Request = TypeVar("Request")
 
@@ -18,8 +18,10 @@ class Turn(Generic[Request]):
     # The last is the cue.
     messages: tuple[str, ...]
     reply: str
-    request: Request
+    # It may hold pictures, so only the latest few turns keep theirs.
+    request: Request | None
     was_swiped: bool = False
+    is_in_a_swiped_chat: bool = False
     # The turn whose reply this prompt holds, and the index of that message.
     parent: "Turn[Request] | None" = None
     reply_index: int = 0
@@ -47,29 +49,35 @@ class Turns(Generic[Request]):
             is_swipe = earlier.messages == messages
             earlier.reply = messages[-1].removeprefix(earlier.cue) + reply
             if is_swipe:
-                earlier.was_swiped, earlier.request = True, request
+                earlier.was_swiped = earlier.is_in_a_swiped_chat = True
+                earlier.request = request
             turn = earlier
         else:
             for other in reversed(self._turns):
                 if (index := other.find_reply_in(messages)) is not None:
                     turn.parent, turn.reply_index = other, index
+                    turn.is_in_a_swiped_chat = other.is_in_a_swiped_chat
                     break
         self._turns.append(turn)
+        for old in list(self._turns)[:-_RECENT]:
+            old.request = None
         if len(self._turns) > _MOST_TURNS:
             # The turns that follow it still know it, but it must not keep the whole chat alive.
             self._turns.popleft().parent = None
 
     def _earlier_version(self, messages: tuple[str, ...]) -> Turn[Request] | None:
         """The turn that this prompt swipes or continues."""
-        for turn in list(self._turns)[: -_MOST_ASIDES - 2 : -1]:
+        for turn in list(self._turns)[: -_RECENT - 1 : -1]:
             if turn.messages[:-1] == messages[:-1] and messages[-1].startswith(turn.cue):
                 return turn
         return None
 
     def current(self) -> list[Turn[Request]]:
         """The turns that led to the reply that the user is reading, oldest first."""
-        recent = list(self._turns)[: -_MOST_ASIDES - 2 : -1]
-        turn = next((t for t in recent if (t.parent or t.was_swiped) and not self._is_aside(t)), None)
+        recent = list(self._turns)[: -_RECENT - 1 : -1]
+        turn = next(
+            (t for t in recent if (t.parent or t.was_swiped) and not self._is_aside(t)), None
+        )
         chat = []
         while turn:
             chat.append(turn)

@@ -27,6 +27,8 @@ GGML_BACKEND_DEVICE_TYPE_GPU = 1
 GGML_BACKEND_DEVICE_TYPE_IGPU = 2
 GGML_LOG_LEVEL_ERROR = 4
 GGML_TYPE_I32 = 26
+LLAMA_CONTEXT_TYPE_MTP = 1
+LLAMA_PROCESS_TYPE_DECODE = 1
 LLAMA_ROPE_TYPE_NONE = -1
 LLAMA_ROPE_TYPE_NORM = 0
 LLAMA_ROPE_TYPE_NEOX = 2
@@ -98,6 +100,10 @@ class llama_batch(Structure):
         ("seq_id", POINTER(POINTER(c_int32))),
         ("logits", POINTER(c_int8)),
     )
+
+
+class llama_embd(Structure):
+    _fields_ = (("data", POINTER(c_float)), ("n_rows", c_size_t), ("n_embd", c_size_t))
 
 
 class llama_model_tensor_buft_override(Structure):
@@ -309,6 +315,17 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_vocab_get_add_sep": (c_bool, c_void_p),
     "llama_pooling_type": (c_int, c_void_p),
     "llama_get_embeddings_seq": (POINTER(c_float), c_void_p, c_int32),
+    # The MTP head
+    "llama_set_embeddings_nextn": (None, c_void_p, c_bool, c_bool),
+    "llama_get_embeddings_nextn_ith": (POINTER(c_float), c_void_p, c_int32),
+    "llama_batch_ext_init": (c_void_p, c_void_p),
+    "llama_batch_ext_free": (None, c_void_p),
+    "llama_batch_ext_clear": (None, c_void_p),
+    "llama_batch_ext_add_token": (c_int32, c_void_p, c_int32, c_int32),
+    "llama_batch_ext_set_pos": (c_bool, c_void_p, c_int32, POINTER(c_int32)),
+    "llama_batch_ext_set_embd_state": (c_bool, c_void_p, c_int32, llama_embd),
+    "llama_batch_ext_set_output_logits": (c_bool, c_void_p, c_int32, c_bool),
+    "llama_process": (c_int32, c_void_p, c_int, c_void_p),
     # Samplers
     "llama_sampler_accept": (None, c_void_p, c_int32),
     "llama_sampler_apply": (None, c_void_p, c_void_p),

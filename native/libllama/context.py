@@ -63,7 +63,7 @@ def _parameters(settings: ModelSettings, cells: int, sequences: int) -> Any:
     params = api.llama_context_default_params()
     params.n_ctx, params.n_seq_max, params.kv_unified = cells, sequences, True
     params.n_batch, params.n_ubatch = settings.batch_size, settings.ubatch_size
-    params.n_outputs_max = sequences
+    params.n_outputs_max = min(max(sequences, settings.draft_max + 1), params.n_batch)
     params.n_threads = settings.threads
     params.n_threads_batch = settings.threads_batch or settings.threads
     params.flash_attn_type = bindings.ENUMS["LLAMA_FLASH_ATTN_TYPE"][
@@ -94,7 +94,14 @@ def _check(code: int) -> None:
 
 
 class Context:
-    def __init__(self, model: Model, settings: ModelSettings, cells: int, sequences: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: ModelSettings,
+        cells: int,
+        sequences: int,
+        head_of: "Context | None" = None,
+    ) -> None:
         # libllama overwrites a cell that lies behind the sliding window unless two sequences
         # hold it, even with swa_full. So then every sequence has a twin that holds it too.
         self._twins = (0, sequences) if settings.swa_full else (0,)
@@ -102,18 +109,20 @@ class Context:
         # Within one step, a later part could overwrite cells that are yet to be kept.
         if model.sliding_window:
             params.n_batch = min(params.n_batch, params.n_ubatch)
-        self._handle = api.llama_init_from_model(model.handle, params)
-        if not self._handle:
+        if head_of:
+            params.ctx_type, params.ctx_other = bindings.LLAMA_CONTEXT_TYPE_MTP, head_of.handle
+        self.handle: int = api.llama_init_from_model(model.handle, params)
+        if not self.handle:
             raise StartupError(
                 f"No context of {settings.ctx_size} tokens could be made: {take_errors()}. If "
                 "memory ran out, lower --ctx-size or --gpu-layers."
             )
         self.sequences = sequences
-        self.cells: int = api.llama_n_ctx(self._handle)
+        self.cells: int = api.llama_n_ctx(self.handle)
         self.padding: Padding | None = None
-        self.batch_size: int = api.llama_n_batch(self._handle)
-        self._memory = api.llama_get_memory(self._handle)
-        self._vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model.handle))
+        self.batch_size: int = api.llama_n_batch(self.handle)
+        self._memory = api.llama_get_memory(self.handle)
+        self._vocabulary_size = model.vocabulary_size
         self._model = model
         self._adapters: Adapters = ()
         self._make_batch()
@@ -136,10 +145,10 @@ class Context:
             setattr(self._batch, name, array.ctypes.data_as(types[name]))
 
     def close(self) -> None:
-        api.llama_free(self._handle)
+        api.llama_free(self.handle)
 
     def memory_use(self, gpus: Sequence[Gpu]) -> MemoryUse:
-        return breakdown.memory_use(self._handle, gpus)
+        return breakdown.memory_use(self.handle, gpus)
 
     @property
     def can_shift(self) -> bool:
@@ -149,22 +158,28 @@ class Context:
         """The logits after each slice that wants them, valid until the next call."""
         code, rows = self._run(slices)
         _check(code)
-        return [None if row is None else self._logits(row) for row in rows]
+        return [None if row is None else self.logits(row) for row in rows]
+
+    def decode_each(self, part: Slice) -> list[Logits]:
+        """The logits after each of its tokens, valid until the next call."""
+        self._switch_to(part.adapters)
+        _check(self._run_tokens([part], every_row=True)[0])
+        return [self.logits(row) for row in range(len(part.tokens))]
 
     def decode_unless(
         self, part: Slice, interrupted: Callable[[], bool]
     ) -> tuple[bool, Logits | None]:
         """Whether it finished, and any logits. On a CPU it gives up at once when interrupted."""
         callback = bindings.ggml_abort_callback(lambda _: interrupted())
-        api.llama_set_abort_callback(self._handle, callback, None)
+        api.llama_set_abort_callback(self.handle, callback, None)
         try:
             code, (row,) = self._run([part])
         finally:
-            api.llama_set_abort_callback(self._handle, bindings.ggml_abort_callback(), None)
+            api.llama_set_abort_callback(self.handle, bindings.ggml_abort_callback(), None)
         if code == _ABORTED:
             return False, None
         _check(code)
-        return True, None if row is None else self._logits(row)
+        return True, None if row is None else self.logits(row)
 
     def _run(self, slices: Sequence[Slice]) -> tuple[int, list[int | None]]:
         (adapters,) = {part.adapters for part in slices}
@@ -180,30 +195,35 @@ class Context:
     def _run_rows(self, part: Slice, rows: Rows) -> int:
         positions, code = rows.positions(part.position), 0
         if rows.looks_both_ways:
-            api.llama_set_causal_attn(self._handle, False)
+            api.llama_set_causal_attn(self.handle, False)
         for start in range(0, len(rows.values), self.batch_size):
             some = slice(start, start + self.batch_size)
             owners = np.full(len(rows.values[some]), part.sequence, np.int32)
             batch = Batch(rows.values[some], positions[..., some], owners, has_outputs=False)
-            if code := api.llama_decode(self._handle, batch.struct):
+            if code := api.llama_decode(self.handle, batch.struct):
                 break
-        api.llama_synchronize(self._handle)
-        api.llama_set_causal_attn(self._handle, True)
+        api.llama_synchronize(self.handle)
+        api.llama_set_causal_attn(self.handle, True)
         self._pin(part.sequence, part.position)
         return code
 
-    def _run_tokens(self, slices: Sequence[Slice]) -> tuple[int, list[int | None]]:
+    def _run_tokens(
+        self, slices: Sequence[Slice], *, every_row: bool = False
+    ) -> tuple[int, list[int | None]]:
         last, filler = slices[-1], 0
-        depth = last.position + len(last.tokens)
-        if self.padding and not last.wants_logits:
-            filler = self.padding.filler(sum(len(part.tokens) for part in slices), depth)
-        if filler:
-            # Attention looks only backwards, so the real tokens never see the filler.
-            slices = [*slices[:-1], replace(last, tokens=np.pad(last.tokens, (0, filler)))]
-        rows = self._fill(slices)
-        code: int = api.llama_decode(self._handle, self._batch)
+        depth, count = last.position + len(last.tokens), sum(len(part.tokens) for part in slices)
+        # Filler would change how a reply's own tokens round.
+        if self.padding and not every_row and (len(last.tokens) > 1 or not last.wants_logits):
+            filler = self.padding.filler(count, depth)
+        # Attention looks only backwards, so the real tokens never see the filler.
+        padding = replace(
+            last, position=depth, tokens=np.zeros(filler, np.int32), wants_logits=False
+        )
+        rows = self._fill([*slices, padding] if filler else slices)[: len(slices)]
+        self._outputs[:count] |= every_row
+        code: int = api.llama_decode(self.handle, self._batch)
         # A GPU returns before it is done, and slices are sized by the time they take.
-        api.llama_synchronize(self._handle)
+        api.llama_synchronize(self.handle)
         if filler:
             self.remove(last.sequence, depth)
         for part in slices:
@@ -215,7 +235,7 @@ class Context:
             handles = np.array([self._model.adapters[number] for number, _ in adapters], np.uintp)
             scales = np.array([scale for _, scale in adapters], np.float32)
             api.llama_set_adapters_lora(
-                self._handle, handles.ctypes.data, len(adapters), scales.ctypes.data
+                self.handle, handles.ctypes.data, len(adapters), scales.ctypes.data
             )
             self._adapters = adapters
 
@@ -233,10 +253,10 @@ class Context:
         self._batch.n_tokens = end
         return last_rows
 
-    def _logits(self, row: int) -> Logits:
-        address = ctypes.addressof(api.llama_get_logits_ith(self._handle, row).contents)
-        row_type = ctypes.c_float * self._vocabulary_size
-        return np.frombuffer(row_type.from_address(address), np.float32)
+    def logits(self, row: int) -> Logits:
+        pointer = api.llama_get_logits_ith(self.handle, row)
+        row_type: Any = ctypes.c_float * self._vocabulary_size
+        return np.frombuffer(row_type.from_address(ctypes.addressof(pointer.contents)), np.float32)
 
     def _pin(self, sequence: int, start: int) -> None:
         for twin in self._twins[1:]:
@@ -271,7 +291,7 @@ class Context:
         return int(api.llama_memory_seq_pos_max(self._memory, sequence)) + 1
 
     def saved_size(self, sequence: int, *, partial: bool = False) -> int:
-        return int(api.llama_state_seq_get_size_ext(self._handle, sequence, _state_flags(partial)))
+        return int(api.llama_state_seq_get_size_ext(self.handle, sequence, _state_flags(partial)))
 
     def save(self, sequence: int, *, partial: bool = False) -> Bytes:
         """With `partial`, only the state that cannot be cut back: recurrent or sliding."""
@@ -287,5 +307,5 @@ class Context:
         self._pin(sequence, 0)
 
     def _transfer(self, function: Any, sequence: int, data: Bytes, partial: bool) -> None:
-        if not function(self._handle, data.ctypes.data, len(data), sequence, _state_flags(partial)):
+        if not function(self.handle, data.ctypes.data, len(data), sequence, _state_flags(partial)):
             raise EngineError(f"llama.cpp failed to copy cached state: {take_errors()}")

@@ -67,6 +67,7 @@ def _place(params: bindings.llama_model_params, weights: Weights) -> None:
         params.tensor_buft_overrides = array(
             *starmap(bindings.llama_model_tensor_buft_override, overrides)
         )
+    params.load_mtp = settings.speculate == "mtp"
     params.load_mode, params.no_alloc = _load_mode(weights), weights.is_simulated
 
 
@@ -150,6 +151,10 @@ class Model:
     @property
     def parameters(self) -> int:
         return int(api.llama_model_n_params(self.handle))
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.handle)))
 
     @property
     def sliding_window(self) -> int:

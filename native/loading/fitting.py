@@ -8,10 +8,12 @@ from dataclasses import replace
 from tapster.native.errors import StartupError
 from tapster.native.libllama import devices, library
 from tapster.native.libllama.breakdown import Unmeasurable
+from tapster.native.libllama.context import Context
 from tapster.native.libllama.devices import Gpu
 from tapster.native.libllama.model import Model, Weights, not_a_model
 from tapster.native.loading import hardware
 from tapster.native.loading.allocation import allocate
+from tapster.native.loading.drafting import SEPARATE_HEADS, open_drafter
 from tapster.native.loading.placement import (
     USUAL_CONTEXT,
     Budget,
@@ -22,6 +24,7 @@ from tapster.native.loading.placement import (
 )
 from tapster.native.memory import MIB, Fit, MemoryUse, Placement
 from tapster.native.settings import CacheSettings, EngineSpec, ModelSettings
+from tapster.native.speculation.drafter import Drafter
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +32,13 @@ log = logging.getLogger(__name__)
 _RAM_MARGIN = 1024 * MIB
 # A guess at what a projector computes in, since libmtmd tells that only to C++.
 _PROJECTOR_WORK = 512 * MIB
-_DRAFTS = ("eagle3", "dflash", "gemma4-assistant")
 
 
 def open_outline(spec: EngineSpec) -> Model:
     """Loads the library, and of the model only its vocabulary and metadata."""
     library.load(spec.library)
     outline = Model(spec.path)
-    if outline.architecture in _DRAFTS:
+    if outline.architecture in SEPARATE_HEADS:
         outline.close()
         raise not_a_model(spec.path, "a draft head, which only speeds another model up")
     return outline
@@ -91,10 +93,13 @@ class Fitter:
 
     def measure(self, placement: Placement) -> MemoryUse:
         with ExitStack() as cleanup:
-            _, context = allocate(
-                self._spec.path, self.weights(placement, is_simulated=True), cleanup
-            )
-            return context.memory_use(self._gpus)
+            weights = self.weights(placement, is_simulated=True)
+            model, context = allocate(self._spec.path, weights, cleanup)
+            return self.memory_use(context, open_drafter(model, context, weights, cleanup))
+
+    def memory_use(self, context: Context, drafter: Drafter | None) -> MemoryUse:
+        use = context.memory_use(self._gpus)
+        return use + drafter.memory_use(self._gpus) if drafter else use
 
     def place(self) -> Placement:
         chosen, budget = self._chosen(), self._budget()

@@ -20,6 +20,7 @@ from tapster.native.libllama.model import Model
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.loading import hardware
 from tapster.native.loading.allocation import allocate
+from tapster.native.loading.drafting import open_drafter
 from tapster.native.loading.fitting import Fitter, cache_ram_budget, choose_gpus, open_outline
 from tapster.native.loading.hf_vocabulary import HfVocabulary
 from tapster.native.loading.identity import file_identity, fingerprint
@@ -28,6 +29,7 @@ from tapster.native.loading.reuse import choose_reuse
 from tapster.native.loading.seeing import open_gallery
 from tapster.native.memory import MIB, Fit, Placement
 from tapster.native.settings import EngineSpec, ModelSettings
+from tapster.native.speculation.drafter import Drafter
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class Loaded:
     audit: Audit
     fit: Fit
     sampling: tuple[tuple[str, str], ...]
+    drafter: Drafter | None
 
 
 def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = None) -> Loaded:
@@ -59,10 +62,10 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     fitter = Fitter(spec, outline, gpus)
     identity = file_identity(spec.path)
     identity += tuple(file_identity(adapter.path) for adapter in spec.adapters)
-    placement, model, context = _load_weights(spec, fitter, cleanup, report)
+    placement, model, context, drafter = _load_weights(spec, fitter, cleanup, report)
     use = None
     with suppress(Unmeasurable):
-        use = context.memory_use(gpus)
+        use = fitter.memory_use(context, drafter)
     fit = fitter.describe(placement, use)
     _announce(fit, fitter)
 
@@ -82,7 +85,9 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
         log.warning("The mode auto does not splice, as %s. --clear-cache starts anew.", STOPPED)
     cache = Cache(reuse.pool, Store(ram, disk), placement.context)
     template = outline.metadata("tokenizer.chat_template")
-    return Loaded(cache, vocabulary, template, reuse.splice_ban, audit, fit, _sampling(outline))
+    return Loaded(
+        cache, vocabulary, template, reuse.splice_ban, audit, fit, _sampling(outline), drafter
+    )
 
 
 def _sampling(outline: Model) -> tuple[tuple[str, str], ...]:
@@ -92,19 +97,21 @@ def _sampling(outline: Model) -> tuple[tuple[str, str], ...]:
 
 def _load_weights(
     spec: EngineSpec, fitter: Fitter, cleanup: ExitStack, report: ReportProgress | None
-) -> tuple[Placement, Model, Context]:
+) -> tuple[Placement, Model, Context, Drafter | None]:
     placement = fitter.place()
     while True:
         try:
             with ExitStack() as attempt:
-                model, context = allocate(spec.path, fitter.weights(placement), attempt, report)
+                weights = fitter.weights(placement)
+                model, context = allocate(spec.path, weights, attempt, report)
                 for adapter in spec.adapters:
                     model.load_adapter(adapter.path)
+                drafter = open_drafter(model, context, weights, attempt)
                 # Pages the weights in, which the first request would otherwise wait for.
                 context.decode([Slice(0, 0, np.zeros(2, np.int32), wants_logits=True)])
                 context.clear()
                 cleanup.push(attempt.pop_all())
-            return placement, model, context
+            return placement, model, context, drafter
         except StartupError as error:
             # Another program may have taken memory since it was measured.
             if spec.settings.gpu_layers != "auto" or not any(placement.layers):

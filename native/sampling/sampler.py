@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from tapster.native.sampling.grammar import Grammar
 
 
+def random_seed() -> int:
+    return secrets.randbelow(2**31)
+
+
 class Sampler:
     def __init__(
         self,
@@ -29,9 +33,11 @@ class Sampler:
         prompt: Tokens,
         context: int,
         grammar: "Grammar | None" = None,
+        drawn_seed: int | None = None,
     ) -> None:
         self._grammar = grammar
-        self.seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
+        drawn_seed = random_seed() if drawn_seed is None else drawn_seed
+        self.seed = drawn_seed if settings.seed is None else settings.seed
         self._build = partial(build_chain, settings, vocabulary, context=context)
         self._prompt, self._min_tokens, self._restarts = prompt, settings.min_tokens, 0
         self._chain = self._build(prompt, seed=self.seed)

@@ -65,7 +65,7 @@ class LocalSource:
         # The child knows only the engine's own types.
         settings = ModelSettings(
             **{name: getattr(entry, name) for name in ModelSettings.model_fields}
-        )
+        ).model_copy(update={"model_draft": self._locate_draft()})
         name = entry.alias or file.name
         return EngineSpec(
             file.path,
@@ -78,6 +78,15 @@ class LocalSource:
             locate_adapters(entry, config.data_dir / "models"),
             locate_projector(entry, file),
         )
+
+    def _locate_draft(self) -> str | None:
+        if not (name := self._entry.model_draft):
+            return None
+        try:
+            return str(locate_model(name, self._config.data_dir / "models").path)
+        except StartupError as error:
+            log.warning("Tapster goes on without the draft model. %s", error)
+            return None
 
     async def dry_run(self) -> Fit:
         await self.fetch()

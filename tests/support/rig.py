@@ -99,8 +99,9 @@ class Rig(ExitStack):
         )
         self._adapter_files = adapters
         loaded = load(spec, self)
+        self.interrupted: Callable[[], bool] = lambda: False
         self.cache, self.vocabulary, self.fit = loaded.cache, loaded.vocabulary, loaded.fit
-        self.scheduler, self._idle_work, _ = assemble(loaded, spec, lambda: False)
+        self.scheduler, self._idle_work, _ = assemble(loaded, spec, lambda: self.interrupted())
         self.context, self.audit = self.cache.pool.context, loaded.audit
         self.callback(self._idle_work.give_way)
         self.healer = Healer(self.cache, self.audit)
@@ -134,8 +135,7 @@ class Rig(ExitStack):
             ),
             forced,
         )
-        self._idle_work.give_way()
-        self.scheduler.waiting.append(reply.job)
+        self._idle_work.admit(reply.job)
         return reply
 
     def run(self) -> None:
@@ -177,6 +177,9 @@ class Rig(ExitStack):
     def heal(self) -> None:
         while self.idle_step():
             pass
+
+    def forget(self, owner: str) -> None:
+        self._idle_work.forget(owner)
 
     def write_to_disk(self) -> None:
         while self.cache.write_next_entry():

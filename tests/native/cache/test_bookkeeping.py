@@ -91,7 +91,7 @@ def test_any_mix_of_requests_aborts_and_evictions(
                 engine.submit(traffic.prompt(), chance.choice([1, 5, 30]), cache_mode=asked)
             )
         if replies and chance.random() < 0.03:
-            chance.choice(replies[-3:]).job.cancelled = True
+            chance.choice(replies[-3:]).job.cancel()
         if engine.scheduler.busy:
             engine.scheduler.step()
         else:

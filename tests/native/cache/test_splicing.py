@@ -50,7 +50,7 @@ def test_an_abort_between_splice_steps_records_only_what_is_there(rig):
     engine.complete(OLD)
     aborted = engine.submit(prompt, 5)
     engine.scheduler.step()
-    aborted.job.cancelled = True
+    aborted.job.cancel()
     engine.run()
 
     again = engine.complete(prompt, 5)

@@ -66,7 +66,7 @@ def test_a_swipe_does_not_wait_behind_a_cold_prompt(rig):
 @pytest.mark.parametrize("kind", ["llama", "hybrid", "sliding-window"])
 @pytest.mark.parametrize("ram_mib", [0, 64])
 def test_replies_that_outgrow_the_pool_are_parked_and_finish(rig, kind, ram_mib):
-    engine, cold = rig(kind, ctx_size=1024, cache={"ram_mib": ram_mib}), rig(kind)
+    engine, cold = rig(kind, ctx_size=1024, cache={"ram_mib": ram_mib}, speculate="off"), rig(kind)
     replies = [engine.submit(chat(name, 1), 600) for name in "abc"]
     parked, ended, decoded, decode = set(), [], [], engine.context.decode
 
@@ -95,7 +95,7 @@ def test_an_abort_stops_within_a_slice_and_keeps_only_the_slices_done(rig):
     aborted = engine.submit(prompt, 50)
     engine.scheduler.step()
 
-    aborted.job.cancelled = True
+    aborted.job.cancel()
     engine.run()
     again = engine.complete(prompt, 5)
 
@@ -109,7 +109,7 @@ def test_a_request_after_a_stop_does_not_continue_the_stopped_reply(rig):
     stopped = engine.submit(prompt, 100)
     while len(stopped.tokens) < 10:
         engine.scheduler.step()
-    stopped.job.cancelled = True
+    stopped.job.cancel()
 
     again = engine.complete(prompt, 5)
 
@@ -135,7 +135,7 @@ def test_progress_counts_up_to_the_whole_prompt(rig):
 
     steps = [event.processed for event in reply.events if isinstance(event, Progress)]
 
-    assert steps == [0, 256, 512, 599, 600]
+    assert steps == [0, 256, 512, 600]
 
 
 def test_a_seed_gives_one_text_with_the_cache_off_whatever_came_before(rig):

@@ -111,7 +111,7 @@ def test_every_function_struct_and_constant_is_as_the_headers_have_it(tmp_path):
 
     theirs = subprocess.run([program], capture_output=True, text=True, check=True).stdout
 
-    assert len(STRUCTS) == 13 and len(CALLBACKS) == 5
+    assert len(STRUCTS) == 14 and len(CALLBACKS) == 5
     assert ours == dict(zip(ours, theirs.splitlines(), strict=True))
 
 

@@ -1,0 +1,136 @@
+"""Writes a reply several tokens a step, by trying a draft.
+
+Every token is drawn by the reply's own sampler from the model's own logits, and the draft only
+decides how many of them one step has computed. So the distribution is that of plain decoding.
+"""
+
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tapster.native.arrays import Tokens
+from tapster.native.cache.cache import Cache
+from tapster.native.cache.lease import Lease
+from tapster.native.engine.job import Job
+from tapster.native.errors import EngineError
+from tapster.native.events import Finish
+from tapster.native.speculation.drafter import Drafter
+from tapster.native.speculation.gain import CPU_SLOPE, GPU_SLOPE, Account, StepCosts, best_length
+from tapster.native.speculation.lookup import Found, HitRates, look_up
+
+_FIRST_CHANCE = 0.7
+_NEWEST_WEIGHT = 0.04
+
+
+class _Draft(NamedTuple):
+    tokens: list[int]
+    # Whether the drafter was asked, even if it had nothing to say.
+    is_drafters: bool = False
+
+
+class Speculator:
+    def __init__(
+        self, cache: Cache, drafter: Drafter | None, most: int, *, is_on_gpu: bool
+    ) -> None:
+        self._cache, self._drafter = cache, drafter
+        self._most = min(most, cache.pool.context.batch_size - 1)
+        self._costs = StepCosts(GPU_SLOPE if is_on_gpu else CPU_SLOPE)
+        self._account, self._drafter_chance = Account(), _FIRST_CHANCE
+        self._reply: tuple[int, int] | None = None
+        self._rates = HitRates()
+        self.drafted = self.accepted = 0
+        self._saved_seconds = 0.0
+
+    @property
+    def summary(self) -> str:
+        text = f"{self.accepted} of {self.drafted} drafted tokens were right"
+        text += f", which saved {self._saved_seconds:.1f} s" if self.drafted else ""
+        if self._drafter and self._account.is_resting:
+            return f"{text}; {self._drafter.name} did not pay and is resting"
+        return text
+
+    def write(self, job: Job, lease: Lease) -> Finish | EngineError | None:
+        """One step. Returns why the reply ends, if it does."""
+        if self._reply != (reply := (id(job), job.sampler.seed)):
+            self._begin(reply)
+        started, known = time.perf_counter(), lease.goal_length
+        most = min(self._most, job.max_tokens - job.reply_tokens - 1)
+        found = look_up(lease.goal, max(1, most))
+        draft = self._draft(job, lease.goal, found, most)
+        drafting_seconds = time.perf_counter() - started
+        outcome, right, seconds = self._try(job, lease, draft.tokens)
+        written = lease.goal[known:]
+        if found:
+            self._rates.record(found, written)
+        if self._drafter and len(written):
+            self._drafter.observe(lease.goal, len(written))
+        # Those that must be evaluated again are a cost of this step.
+        replayed = max(0, lease.tokens_to_evaluate - 1) if draft.tokens else 0
+        self._book(draft, right, drafting_seconds + seconds, replayed)
+        self._costs.record(1 + len(draft.tokens), seconds)
+        return outcome
+
+    def _begin(self, reply: tuple[int, int]) -> None:
+        self._reply, self._rates = reply, HitRates()
+        self._costs.doubt()
+        if self._drafter:
+            self._drafter.begin_reply()
+
+    def _draft(self, job: Job, tokens: Tokens, found: Found | None, most: int) -> _Draft:
+        # The size of a step changes how it rounds, so a repeatable reply must not follow the clock.
+        cost = self._costs.assumed if job.request.is_repeatable else self._costs.measured
+        replays, drafter = self._cache.pool.has_checkpoints, self._drafter
+        copied = best_length(
+            self._rates.chances(found)[:most] if found else (), cost, replays=replays
+        )
+        if drafter and most and self._costs.plain_seconds and not self._account.is_resting:
+            chances = [self._drafter_chance] * most
+            drafted = best_length(chances, cost, replays=replays, each=drafter.assumed_cost)
+            if drafted.gain >= copied.gain:
+                # Even a drafter that looks useless is tried, for as long as its account allows.
+                return _Draft(drafter.propose(tokens, max(1, drafted.length)), is_drafters=True)
+        return _Draft(found.following[: copied.length].tolist() if found else [])
+
+    def _try(
+        self, job: Job, lease: Lease, draft: list[int]
+    ) -> tuple[Finish | EngineError | None, int, float]:
+        """Also gives how many drafted tokens were right, and the model's time."""
+        cache, part, started = self._cache, lease.next_token(), time.perf_counter()
+        if draft:
+            cache.make_room(cache.capacity - lease.goal_cells - len(draft))
+            cache.pool.begin_trial(lease)
+            part = replace(part, tokens=np.array([*part.tokens, *draft], np.int32))
+        rows = cache.pool.context.decode_each(part)
+        seconds, right = time.perf_counter() - started, 0
+        outcome: Finish | EngineError | None = None
+        for logits, drafted in zip(rows, [*draft, None], strict=True):
+            known = lease.goal_length
+            try:
+                outcome = job.accept(logits)
+            except EngineError as error:
+                outcome = error
+            if outcome or lease.goal_length <= known or lease.goal[-1] != drafted:
+                break
+            right += 1
+        kept = cache.pool.end_trial(lease, 1 + len(draft), 1 + right) if draft else 1
+        cache.advance(lease, kept)
+        return outcome, right, seconds
+
+    def _book(self, draft: _Draft, right: int, seconds: float, replayed: int) -> None:
+        self._account.allow()
+        plain = self._costs.plain_seconds
+        self.drafted, self.accepted = self.drafted + len(draft.tokens), self.accepted + right
+        if not plain or not (draft.tokens or draft.is_drafters):
+            return
+        saved = 1 + right - seconds / plain - (self._costs.measured(replayed + 1) - 1)
+        self._saved_seconds += saved * plain
+        if draft.is_drafters:
+            self._account.book(saved)
+            for number in range(min(right + 1, len(draft.tokens))):
+                self._drafter_chance += _NEWEST_WEIGHT * ((number < right) - self._drafter_chance)
+
+    def forget(self) -> None:
+        if self._drafter:
+            self._drafter.forget()

@@ -1,0 +1,89 @@
+"""Works out how long a draft should be, and whether a drafter earns its keep.
+
+Costs are counted in plain steps: the time that the model takes for one token.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+# What each further token adds to a step, until it has been measured.
+CPU_SLOPE, GPU_SLOPE = 0.3, 0.08
+_LEAST_GAIN = 1.08
+_NEWEST_WEIGHT = 0.2
+# A drafter starts with this much to lose. When it is gone, it rests until it has that much again.
+_STAKE = 24
+_MOST_CREDIT = 100
+# Its allowance for each plain step, which is the most that a useless drafter costs in the long run.
+_ALLOWANCE = 0.015
+
+
+class Choice(NamedTuple):
+    length: int
+    # Tokens for each plain step's worth of time.
+    gain: float
+
+
+def best_length(
+    chances: Sequence[float], cost: Callable[[int], float], *, replays: bool, each: float = 0
+) -> Choice:
+    """`cost` is that of a step of so many tokens, and `each` that of drafting one.
+
+    With `replays`, a wrong token makes the model evaluate the right ones before it again.
+    """
+    best, expected, all_right = Choice(0, _LEAST_GAIN), 1.0, 1.0
+    for length, chance in enumerate(chances, 1):
+        all_right *= chance
+        expected += all_right
+        tokens, steps = expected, cost(length + 1) + each * length
+        if replays:
+            tokens += 1 - all_right
+            steps += (1 - all_right) * cost(min(length + 1, round(expected) + 1))
+        if tokens / steps > best.gain:
+            best = Choice(length, tokens / steps)
+    return best if best.length else Choice(0, 1)
+
+
+class StepCosts:
+    def __init__(self, slope: float) -> None:
+        self._slope = slope
+        self._measured: dict[int, float] = {}
+        self.plain_seconds = 0.0
+
+    def assumed(self, tokens: int) -> float:
+        return 1 + self._slope * (tokens - 1)
+
+    def measured(self, tokens: int) -> float:
+        """A size that has not been timed goes by the nearest one that has."""
+        near = min(self._measured, key=lambda size: abs(size - tokens), default=None)
+        if near is None:
+            return self.assumed(tokens)
+        return 1 + (self._measured[near] - 1) * (tokens - 1) / (near - 1)
+
+    def record(self, tokens: int, seconds: float) -> None:
+        if tokens == 1:
+            weight = _NEWEST_WEIGHT if self.plain_seconds else 1
+            self.plain_seconds += weight * (seconds - self.plain_seconds)
+        elif self.plain_seconds:
+            # A step that was held up by another program says nothing of its size.
+            cost, known = min(max(1, seconds / self.plain_seconds), tokens), self.measured(tokens)
+            self._measured[tokens] = known + _NEWEST_WEIGHT * (cost - known)
+
+    def doubt(self) -> None:
+        """Or a size that once looked too slow would never be timed again."""
+        for tokens, cost in self._measured.items():
+            self._measured[tokens] = min(cost, cost + 0.05 * (self.assumed(tokens) - cost))
+
+
+class Account:
+    """The time that a drafter has saved, less the time that it has taken."""
+
+    def __init__(self) -> None:
+        self._credit = float(_STAKE)
+        self.is_resting = False
+
+    def book(self, steps: float) -> None:
+        self._credit = min(_MOST_CREDIT, self._credit + steps)
+        self.is_resting = self._credit < (_STAKE if self.is_resting else 0)
+
+    def allow(self) -> None:
+        self.book(_ALLOWANCE)
