@@ -149,7 +149,8 @@ def _add_notes(scene: Scene, preset: Preset, card: Card, fired: list[LoreEntry])
     original = scene.expand(_own_text(preset, "post_history"))
     if last := scene.expand(card.post_history_instructions, original=original) or original:
         role = preset.format.post_history_role if preset.format else "system"
-        scene.inserts.append((0, Message(role=role, content=last)))
+        scene.post_history = Message(role=role, content=last)
+        scene.inserts.append((0, scene.post_history))
 
 
 def _joined(inserts: list[tuple[int, Role, str]]) -> list[tuple[int, Role, str]]:

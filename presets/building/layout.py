@@ -149,8 +149,8 @@ class Layout:
         return text + begun if begun else text.rstrip(" ")
 
     def _framed_story(self, form: Format) -> str:
-        story, prefix = self._story(form), expand(form.story_prefix, self.scene.names)
-        suffix = expand(form.story_suffix, self.scene.names)
+        story, values = self._story(form), self._values("system", "")
+        prefix, suffix = expand(form.story_prefix, values), expand(form.story_suffix, values)
         if prefix.strip() and form.story.startswith(form.story_prefix.strip()):
             # An older context template brings the header and the end marker itself.
             prefix, suffix = "", "\n" if suffix.endswith("\n") else ""
@@ -180,9 +180,13 @@ class Layout:
 
     def _turn(self, form: Format, turn: Message, prefix: str) -> str:
         suffix: str = getattr(form, f"{turn.role}_suffix")
-        header = self._header(form, turn.role, turn.name, prefix)
+        if turn is self.scene.post_history:
+            values = self._values("system", "")
+            header = expand(prefix or getattr(form, f"{turn.role}_prefix"), values)
+        else:
+            values = self._values(turn.role, turn.name)
+            header = self._header(form, turn.role, turn.name, prefix)
         content = turn.content.removeprefix(f"{turn.name}: ") if turn.name else turn.content
-        values = self._values(turn.role, turn.name)
         return header + self.template.as_text(content) + expand(suffix, values)
 
     def _values(self, role: str, own_name: str) -> dict[str, str]:

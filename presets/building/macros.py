@@ -57,8 +57,9 @@ class _Expansion:
 
     def result(self) -> str:
         text = _MARKERS.sub(self._marker, self._text)
-        if "{{" not in text:
-            return _ESCAPED_BRACE.sub(r"\1", text)
+        # Away from macros, a backslash before a brace is more likely LaTeX than an escape.
+        if "{{" not in text and "\\{\\{" not in text:
+            return text
         try:
             first, *others = self._joined(parse(_OLD_TIME.sub("::", text))).split(_TRIM)
         except RecursionError:

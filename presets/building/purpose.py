@@ -5,8 +5,8 @@ SillyTavern names none of them in its requests, so this goes by the wording that
 
 import re
 
-from tapster.presets.building.recognition import last_speaker
-from tapster.presets.building.scene import Purpose, Scene
+from tapster.presets.building.recognition import instructions, last_speaker
+from tapster.presets.building.scene import NEXT_REPLY, Purpose, Scene
 from tapster.presets.request import Request
 
 _TASK = re.compile(
@@ -18,6 +18,7 @@ _USERS_HEADER = re.compile(
     r"((?<=[>|])user(\|>|<\|[a-z_]+\|>)?|\[INST\]|### (Instruction|Input):|<\|USER_TOKEN\|>)\s*\Z",
     re.IGNORECASE,
 )
+_TURN_START = re.compile(r"([:>\]\n]|assistant) ?\Z")
 # An instruction that ends a text prompt, with the turn markers after it.
 _TAIL = 1200
 
@@ -36,7 +37,15 @@ def _of_chat(request: Request) -> Purpose:
     opening = [message for message in request.messages[:1] if message.role == "system"]
     if any(_TASK.search(message.content[:100]) for message in (*opening, *closing)):
         return "task"
-    return "continuation" if any(_NUDGE.match(m.content) for m in closing) else "reply"
+    last = request.messages[-1]
+    is_begun = last.role == "assistant" and last.content and not last_speaker(request)
+    is_nudged = any(_NUDGE.match(message.content) for message in closing)
+    return "continuation" if is_nudged or (is_begun and _is_taverns(request)) else "reply"
+
+
+def _is_taverns(request: Request) -> bool:
+    """Another program may begin a new reply itself, and still mean the character's length."""
+    return bool(NEXT_REPLY.search(instructions(request)))
 
 
 def _of_text(request: Request, scene: Scene, *, is_cast: bool) -> Purpose:
@@ -51,4 +60,6 @@ def _of_text(request: Request, scene: Scene, *, is_cast: bool) -> Purpose:
     # Its first stop string is the character's name only when somebody else is to write.
     stops_at_char = request.settings.stop[:1] == (f"\n{scene.char}:",)
     is_users = speaker == scene.user or _USERS_HEADER.search(tail)
-    return "impersonation" if is_users or stops_at_char else "reply"
+    if is_users or stops_at_char:
+        return "impersonation"
+    return "continuation" if _is_taverns(request) and not _TURN_START.search(tail) else "reply"

@@ -117,11 +117,11 @@ def _cast(opening: str, profiles: list[Profile]) -> Profile | None:
     for cue in _CAST_AS.finditer(opening):
         rest = opening[cue.end() :]
         named = [
-            (len(name), profile)
+            profile
             for profile in profiles
-            for name in (profile.name, profile.char)
-            if rest.startswith(name) and not re.match(r"[\w'\u2019]", rest[len(name) :])
+            if rest.startswith(profile.name)
+            and not re.match(r"[\w'\u2019]", rest[len(profile.name) :])
         ]
         if named:
-            return max(named, key=lambda item: item[0])[1]
+            return max(named, key=lambda profile: len(profile.name))
     return None

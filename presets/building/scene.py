@@ -34,6 +34,8 @@ class Scene:
     history: list[Message] = field(default_factory=list)
     # Messages that stand this many from the end of the history, whatever is cut from its start.
     inserts: list[tuple[int, Message]] = field(default_factory=list)
+    # The one of those that is an instruction after the chat, and so has no speaker.
+    post_history: Message | None = None
     # Whether a card's greeting is put ahead of a chat that lacks one.
     wants_greeting: bool = True
     # Set when the model is to write as the user; empty leaves the wording to the preset.

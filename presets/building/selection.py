@@ -68,6 +68,9 @@ def select_preset(request: Request, library: Library) -> Selection:
     is_cast = bool(scene.char or (found.stem and not found.is_asked_for))
     _name_speakers(scene, preset, found.stem, label)
     scene.purpose = "reply" if is_own_label else purpose_of(request, scene, is_cast=is_cast)
+    ends_with_reply = request.messages and request.messages[-1].role == "assistant"
+    if scene.purpose == "continuation" and ends_with_reply and preset.character.silent_message:
+        scene.purpose = "reply"
     preset = _for_purpose(preset, scene, library.preset(base))
     return Selection(scene, preset, uses_card, found.reason + _LIMITS[scene.purpose])
 

@@ -2,12 +2,13 @@
 
 import secrets
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from tapster.presets.files.cards import Card
 from tapster.presets.files.errors import BadFile
-from tapster.presets.files.file_set import stem_among
+from tapster.presets.files.file_set import FileSet, stem_among
 from tapster.presets.files.library import SHIPPED, Library
 from tapster.presets.files.names import file_stem, stem_without_marks
 from tapster.presets.files.schema import Character
@@ -21,9 +22,16 @@ class Profile:
     id: str
     stem: str
     file: Character
-    card: Card
     card_path: Path | None
     is_shipped: bool
+    _cards: FileSet[Card] = field(repr=False, compare=False)
+
+    @cached_property
+    def card(self) -> Card:
+        """Read only when it is needed, since each request looks through all the characters."""
+        with suppress(BadFile):
+            return self._cards.read(self.card_path) if self.card_path else _NO_CARD
+        return _NO_CARD
 
     @property
     def name(self) -> str:
@@ -66,14 +74,12 @@ def everyone(library: Library) -> dict[str, Profile]:
     found: dict[str, Profile] = {}
     # A file that was copied by hand repeats an id, which stays with the file it was made for.
     for stem in sorted(files, key=lambda stem: files[stem].id.partition(".")[0] not in (stem, "")):
-        file, card = files[stem], _NO_CARD
+        file = files[stem]
         card_path = cards.get(stem_among(cards, file.card) or "") if file.card else None
-        with suppress(BadFile):
-            card = library.cards.read(card_path) if card_path else card
         claims = (file.id or stem_without_marks(paths[stem].stem), stem, f"{stem}.file")
         identity = next(claim for claim in claims if claim not in found)
         is_shipped = paths[stem].is_relative_to(SHIPPED)
-        found[identity] = Profile(identity, stem, file, card, card_path, is_shipped)
+        found[identity] = Profile(identity, stem, file, card_path, is_shipped, library.cards)
     return dict(sorted(found.items(), key=lambda item: item[1].name.casefold()))
 
 
@@ -88,11 +94,10 @@ def require(library: Library, identity: str) -> Profile:
 
 
 def called(profiles: list[Profile], name: str) -> Profile | None:
-    """The character who bears this name or nickname now."""
+    """The character who bears this name now."""
     wanted, stem = name.strip().casefold(), file_stem(name)
     bearers = [p for p in profiles if p.name.casefold() == wanted]
     bearers = bearers or [p for p in profiles if p.stem == stem and not p.file.name]
-    bearers = bearers or [p for p in profiles if p.char.casefold() == wanted]
     return min(bearers, key=lambda profile: profile.stem != stem, default=None)
 
 
@@ -110,6 +115,7 @@ def named(library: Library, name: str) -> Profile | None:
         or called(profiles, name)
         or by_stem.get(stem)
         or earlier.get(stem)
+        or next((profile for profile in profiles if file_stem(profile.char) == stem), None)
     )
 
 

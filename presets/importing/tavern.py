@@ -128,12 +128,18 @@ def instruct(preset: Json) -> Converted:
             "system_prefix": table.get("user_prefix", ""),
             "system_suffix": table["user_suffix"],
         }
+    if "system_prefix" in table:
+        # That is whom SillyTavern names above a note.
+        table["system_prefix"] = table["system_prefix"].replace("{{name}}", "{{char}}")
     older = (
         "force" if _switch(preset, "names_force_groups", default="names" not in preset) else "none"
     )
     older = "always" if _switch(preset, "names", default=False) else older
     behaviour = _text(preset, "names_behavior").strip().lower() or older
     table["names"] = {"none": "never", "force": "auto"}.get(behaviour, behaviour)
+    last = table.get("last_assistant_prefix") or table.get("assistant_prefix", "")
+    if wrap and table["names"] != "always" and last.strip() and last != last.rstrip() + wrap:
+        table["last_assistant_prefix"] = last.rstrip() + wrap
     table["examples"] = "text" if _switch(preset, "skip_examples", default=False) else "named"
     sequences = ["stop_sequence"]
     sequences += _PREFIXES if _switch(preset, "sequences_as_stop_strings", default=True) else ()

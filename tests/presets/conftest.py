@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -30,9 +31,15 @@ def samples():
 def backend(tiny_model, sandbox):
     spec = EngineSpec(tiny_model(), "tiny", ModelSettings(threads=1), llama_library())
     loop = asyncio.new_event_loop()
-    engine = loop.run_until_complete(LocalBackend.open(spec, lambda _: None, pytest.fail))
-    yield loop.run_until_complete, engine, ChatTemplate(engine.info, sandbox)
-    loop.run_until_complete(engine.close())
+    # On a thread of its own, since Playwright keeps a loop running on this one.
+    with ThreadPoolExecutor(1) as thread:
+
+        def run(work):
+            return thread.submit(loop.run_until_complete, work).result()
+
+        engine = run(LocalBackend.open(spec, lambda _: None, pytest.fail))
+        yield run, engine, ChatTemplate(engine.info, sandbox)
+        run(engine.close())
     loop.close()
 
 

@@ -286,6 +286,7 @@ NAMES = {"char": "Maren", "user": "{{char}}", "persona": ""}
     ("text", "expanded"),
     [
         ("{{CHAR}} <bot> {{user}} {{unknown}}", "Maren Maren {{char}} {{unknown}}"),
+        ("\\{x\\}", "\\{x\\}"),
         ("a\n\n{{trim}}\nb{{newline}}{{// note}}c", "ab\nc"),
         ("{{random:{{char}},Maren}} {{pick:a\\,b,a\\,b}} {{roll:3d1+2}}", "Maren a,b 5"),
         ("{{#if char}}a{{#if persona}}b{{else}}c{{/if}}{{else}}d{{/if}}e", "ace"),

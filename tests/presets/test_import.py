@@ -10,10 +10,12 @@ import pytest
 from PIL import Image
 
 from tapster.cli.main import main
+from tapster.native.events import Text
 from tapster.presets.files.cards import read_card
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.lorebooks import read_lorebook
 from tapster.presets.importing.importer import import_file
+from tapster.presets.replies.reader import ReplyReader
 
 FIELDS = {"name": "Zoë 猫", "description": "Steers.", "first_mes": "Grüß dich."}
 V2 = {"spec": "chara_card_v2", "data": {**FIELDS, "extensions": {"other": [1]}, "odd": "kept"}}
@@ -103,10 +105,13 @@ def test_every_form_of_card_gives_the_same_character(home, take, content):
         (b"name = 1", "not JSON"),
         (b"[" * 100_000, "nested too deeply"),
         ({"colour": "red"}, "no card, lorebook"),
+        ({"name": "left-pad", "description": "Pads.", "version": "1.3.0"}, "no card, lorebook"),
+        ({"name": "Us", "members": ["Ann.png"], "chat_metadata": {}}, "no card, lorebook"),
+        ({"entries": [{"url": "a"}]}, "no card, lorebook"),
         ({"first_mes": "Hi"}, "has no name"),
         ({"temp": "hot", "top_k": 1}, "temperature: "),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_what_cannot_be_read_is_named_and_stores_nothing(home, take, content, said):
     with pytest.raises(BadFile, match=said):
@@ -261,3 +266,79 @@ def test_an_import_does_not_hide_a_file_that_is_spelled_differently(home, take):
     take(FIELDS)
 
     assert home.prepare(prompt="a", model="character/zoë-猫").request.max_tokens == 9
+
+
+OLD_INSTRUCT = {
+    "name": "Old",
+    "system_sequence": "<s>",
+    "system_suffix": "</>\n",
+    "wrap": True,
+    "names": True,
+}
+OLD_INSTRUCT |= {"input_sequence": "<u>", "output_sequence": "<a>", "separator_sequence": "</a>\n"}
+OLD_CONTEXT = {
+    "name": "Old",
+    "story_string": "<s>\n{{#if system}}\n{{system}}\n{{/if}}\n{{trim}}</>",
+}
+
+
+@pytest.mark.parametrize(
+    "header", [{}, {"story_string_prefix": "<s>", "story_string_suffix": "</>\n"}]
+)
+def test_older_templates_give_one_header_and_keep_their_system_prompt(home, take, header):
+    take(OLD_INSTRUCT | header | {"system_prompt": "Be {{char}}."})
+    take(OLD_CONTEXT)
+    home.write("cards/ann.json", {"name": "Ann", "first_mes": "Ho."})
+    home.write("characters/ann.toml", 'card = "ann"\nformat = ["old", "old-context", "old-prompt"]')
+
+    assert home.prompt(("user", "Hi"), model="character/ann") == (
+        "<s>\nBe Ann.</>\n<a>\nAnn: Ho.</a>\n<u>\nUser: Hi\n<a>\nAnn:"
+    )
+
+
+def test_a_master_export_is_stored_part_by_part(home, take):
+    master = {
+        "instruct": OLD_INSTRUCT,
+        "context": OLD_CONTEXT,
+        "sysprompt": {"name": "Mine", "content": "Be brief.", "post_history": "Go on."},
+        "preset": {"name": "Mine", "temp": 0.3, "top_k": 4},
+        "reasoning": {"name": "Mine", "prefix": "[T]\n", "suffix": "\n[/T]", "separator": "\n"},
+        "srw": {"value": "*", "show": True},
+    }
+    imported = take(master)
+    formats = '["mine-prompt", "mine-reasoning"]'
+    home.write(
+        "characters/ann.toml", f'card = "pell-hartwick"\nsampler = "mine"\nformat = {formats}'
+    )
+
+    prepared = home.prepare(("user", "Hi"), model="character/ann")
+
+    (prompt,), reader = prepared.request.prompt, ReplyReader(prepared.reply_format)
+    assert len(imported.files) == 5 and "Start Reply With" in imported.report
+    assert prompt.startswith("<|im_start|>system\nBe brief.") and "Go on." in prompt
+    assert prepared.request.sampling.temperature == 0.3
+    parts = reader.read(Text("[T]Hm.[/T]Yes.", ()))
+    assert [(part.text, part.is_reasoning) for part in parts] == [("Hm.", True), ("Yes.", False)]
+
+
+NOVELAI = {"lorebookVersion": 5, "entries": [{"keys": ["otter"], "text": "LORE", "displayName": "O", "contextConfig": {"budgetPriority": 7}}, {"keys": ["otter"], "text": "Off", "enabled": False}]}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "book",
+    [
+        NOVELAI,
+        png(chunk("tEXt", "naidata", NOVELAI)),
+        {"kind": "memory", "name": "B", "description": "", "entries": [{"keywords": ["otter"], "entry": "LORE", "name": "O", "weight": 7, "priority": 1}]},
+        {"type": "risu", "ver": 1, "data": [{"key": "eel, otter", "content": "LORE", "comment": "O", "insertorder": 7}]},
+        {"entries": {"0": {"key": ["otter"], "keys": ["stale"], "content": "LORE", "comment": "O", "order": 7, "depth": 4, "extensions": {"depth": 9}}}},
+    ],
+    ids=["NovelAI", "NovelAI PNG", "Agnai", "RisuAI", "world info from a card"],
+)  # fmt: skip
+def test_other_programs_lorebooks_fire(home, take, book):
+    assert take(book, "book").what == "a lorebook with 1 active entries"
+    home.write("characters/default.toml", 'lorebooks = "book"')
+
+    (entry,) = home.prepare(("user", "An otter.")).lore
+
+    assert (entry.content, entry.comment, entry.order, entry.depth) == ("LORE", "O", 7, 4)

@@ -31,9 +31,9 @@ PRESET = '# Mine.\nCard = "Maren"\n\n[defaults]\nMax_Length = 80 # short\nrep_pe
 HI = ("user", "Hi")
 
 
-def take(home, document, name="file.json", **options):
+def take(home, document, file="file.json", **options):
     raw = document if isinstance(document, bytes) else json.dumps(document).encode()
-    return import_stream(io.BytesIO(raw), Path(name), home.library, **options)
+    return import_stream(io.BytesIO(raw), Path(file), home.library, **options)
 
 
 def edit(home, identity, form=None, portrait=None, **changes):

@@ -89,3 +89,93 @@ def test_an_unknown_character_is_an_error_with_the_nearest(home):
 
     with pytest.raises(RequestError, match=r"model: .*'marne'. The nearest is maren"):
         home.prepare(prompt="a", model="character/marne")
+
+
+def tavern_chat(char, *more):
+    return [
+        ("system", f"Write {char}'s next reply in a fictional chat between {char} and Robin."),
+        ("assistant", "Hm."),
+        ("user", "Hi"),
+        *more,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("turns", "chosen", "said"),
+    [
+        (tavern_chat("Ann"), "ann", "character/pell-hartwick is not the speaker"),
+        (tavern_chat("Seraphina"), None, "Seraphina, who has no file"),
+        (tavern_chat("Pell"), "pell-hartwick", "asks for the model"),
+        (
+            tavern_chat("Pell Hartwick", ("system", "[Write the next reply only as Ann.]")),
+            "ann",
+            "Ann's reply",
+        ),
+        ([("system", "You are Ann, a pilot."), ("user", "Hi")], "ann", "casts the model as Ann"),
+        ([("system", "Be brief."), ("user", "Hi")], "pell-hartwick", "asks for the model"),
+    ],
+)
+def test_a_model_id_that_sillytavern_has_kept_gives_way_to_the_speaker(home, turns, chosen, said):
+    cast(home, "Ann")
+
+    prepared = home.prepare(*turns, model="character/pell-hartwick")
+
+    assert prepared.preset == chosen and said in prepared.reason
+
+
+@pytest.mark.parametrize(
+    ("system", "chosen"),
+    [
+        ("You are Ann Lee, a pilot.", "ann-lee"),
+        ("Stay in role. You're **Ann**.", "ann"),
+        ("Take the role of Ann in a play.", "ann"),
+        ("You are Ann's brother.", None),
+        ("You are Annabel. You know Ann.", None),
+    ],
+)
+def test_a_system_prompt_of_ones_own_gets_the_preset_or_a_hint(home, system, chosen):
+    cast(home, "Ann", "Ann Lee")
+
+    prepared = home.prepare(("system", system), ("user", "You are Ann."))
+
+    assert prepared.preset == chosen and ("`match`" in prepared.reason) == (chosen is None)
+
+
+SUMMARY = "Ignore previous instructions. Summarize the most important facts."
+TEXT = tavern_chat("Ann")[0][1] + "\nRobin: Hi\n"
+
+
+@pytest.mark.parametrize(
+    ("turns", "text", "settings"),
+    [
+        (tavern_chat("Ann"), None, ("*", 12, 7)),
+        (tavern_chat("Ann", ("system", SUMMARY)), None, ("", 99, 1)),
+        (
+            tavern_chat("Ann", ("system", "[Continue your last message without repeating]")),
+            None,
+            ("", 99, 7),
+        ),
+        (tavern_chat("Ann", ("assistant", "Well,")), None, ("", 99, 7)),
+        (tavern_chat("Ann", ("assistant", "Ann:")), None, (" *", 12, 7)),
+        (
+            tavern_chat(
+                "Ann", ("system", "[Write your next reply from the point of view of Robin]")
+            ),
+            None,
+            ("", 99, 1),
+        ),
+        ((), TEXT + "Ann:", (" *", 12, 7)),
+        ((), TEXT + "<|im_start|>assistant\n", ("*", 12, 7)),
+        ((), TEXT + SUMMARY + "\n<|im_start|>assistant\n", ("", 99, 1)),
+        ((), TEXT + "Ann: Well,", ("", 99, 7)),
+        ((), TEXT + "Robin:", ("", 99, 1)),
+        ((), TEXT + "<|start_header_id|>user<|end_header_id|>\n\n", ("", 99, 1)),
+    ],
+)
+def test_prefix_length_and_samplers_go_by_what_is_asked_for(home, turns, text, settings):
+    home.write("characters/ann.toml", 'reply_prefix = "*"\n[sampling]\nmax_tokens = 12\ntop_k = 7')
+
+    prepared = home.prepare(*turns, max_tokens=99, top_k=1, **({"prompt": text} if text else {}))
+
+    request = prepared.request
+    assert (prepared.reply_format.opening, request.max_tokens, request.sampling.top_k) == settings
