@@ -27,8 +27,8 @@ class Drift:
         types = {"cache_type_k": key_type, "cache_type_v": key_type}
         self._settings = {"ctx_size": CONTEXT, "threads": threads, **types}
 
-    def rig(self) -> Rig:
-        return Rig(self._model, {"ram_mib": 4096}, **self._settings)
+    def rig(self, *, heal: bool = True) -> Rig:
+        return Rig(self._model, {"ram_mib": 4096, "heal": heal}, **self._settings)
 
     def _path(self, prompt: list[int]) -> Path:
         key = repr((COMMIT, self._model.name, self._settings["cache_type_k"], prompt))
@@ -61,14 +61,16 @@ class Drift:
                 yield mean_kl(reference, reply.logprobs) if moved else None
                 _add_reply(rig, turn)
 
-    def never_healed(self, turns: list[Turn]) -> Iterator[float | None]:
-        with self.rig() as rig, self.rig() as exact:
+    def never_healed(self, turns: list[Turn], *, guesses: bool) -> Iterator[float | None]:
+        """With `guesses`, each pause is long enough to splice them, and too short to heal."""
+        with self.rig(heal=False) as rig, self.rig() as exact:
             for turn in turns:
-                prompt = rig.vocabulary.tokenize(turn.prompt)
-                tokens, reference = self.reference(exact, prompt)
-                reply = rig.complete(prompt, forced=tokens)
+                tokens, reference = self.reference(exact, rig.vocabulary.tokenize(turn.prompt))
+                reply = rig.complete(turn.prompt, forced=tokens)
                 yield mean_kl(reference, reply.logprobs) if reply.usage.moved_tokens else None
-                _add_reply(rig, turn)
+                rig.complete(turn.prompt + turn.reply, 0)
+                if guesses:
+                    rig.heal()
 
     def with_q4_weights(self, turns: list[Turn]) -> Iterator[float]:
         """No splice at all, against the same references."""
@@ -118,6 +120,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, help="stop each trace early")
     parser.add_argument("--quick", action="store_const", const=4, dest="turns")
     parser.add_argument("--only", choices=["healed", "never-healed"])
+    parser.add_argument("--guesses", action="store_true", help="never healed, but guessed ahead")
     parser.add_argument("--cache-type", default="f16")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--size", default="135M", help="of SmolLM2: 135M, 360M or 1.7B")
@@ -132,7 +135,8 @@ def main() -> None:
         if options.q4:
             _collect(f"{name}, Q4 weights", drift.with_q4_weights(turns[1:]))
         if options.only == "never-healed" or (name == "long" and not options.only):
-            _print_trend(_collect(f"{name}, never healed", drift.never_healed(turns)))
+            figures = drift.never_healed(turns, guesses=options.guesses)
+            _print_trend(_collect(f"{name}, never healed", figures))
 
 
 if __name__ == "__main__":

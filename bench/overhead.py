@@ -1,19 +1,15 @@
-"""What planning and shifting cost on their own."""
+"""What planning costs on its own."""
 
 import random
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
-from bench.traces import CONTEXT
 from tapster.native.cache.matching import anchors_of
 from tapster.native.cache.plan import Source, SpliceRules, Tier
 from tapster.native.cache.planner import plan_reuse
-from tapster.native.libllama.context import Slice
-from tests.support.rig import Rig
 
 _LONG_PROMPT = 32_000
 _STORED = 20
@@ -48,16 +44,3 @@ def planning_seconds(*, related: bool) -> float:
     prompt = np.array([*version(chat), *text(1000)][:_LONG_PROMPT], np.int32)
     assert plan_reuse(prompt, sources, SpliceRules()).reused > 0.9 * len(prompt)
     return median_seconds(lambda: plan_reuse(prompt, sources, SpliceRules()))
-
-
-def shift_seconds(model: Path, threads: int) -> float:
-    """llama.cpp turns the whole pool's keys inside the next decode, so no reply can time it."""
-    with Rig(model, ctx_size=CONTEXT, threads=threads) as rig:
-        context = rig.context
-
-        def step(distance: int) -> None:
-            context.shift(0, distance)
-            context.decode([Slice(0, context.length(0), np.zeros(1, np.int32))])
-
-        step(0)
-        return median_seconds(lambda: step(1)) - median_seconds(lambda: step(0))

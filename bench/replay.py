@@ -1,4 +1,4 @@
-"""Plays a trace to a server that speaks llama.cpp's API, with no idle time between turns."""
+"""Plays a trace to a server that speaks llama.cpp's API, turn by turn."""
 
 import time
 from dataclasses import dataclass
@@ -25,8 +25,9 @@ def tokens_of(server: ServerProcess, text: str) -> list[int]:
 
 
 def play(server: ServerProcess, turn: Turn) -> FirstToken:
-    with_reply = tokens_of(server, turn.prompt + turn.reply)
+    text = turn.prompt + turn.reply
+    fitting = tokens_of(server, text)
     measured = first_token(server, turn.prompt)
     # A live reply would not match the next prompt, so the recorded one is put in its place.
-    first_token(server, with_reply)
+    server.post("/completion", prompt=text if len(fitting) < CONTEXT - 2 else fitting, n_predict=0)
     return measured

@@ -222,10 +222,17 @@ class Scheduler:
         # The prompt with the least left goes first, so a swipe never waits for a cold chat.
         for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
             if room > 0:
-                part = lease.next_slice(room, last_apart=self._must_round_alike(job))
-                batch[job] = self.cache.pool.narrowed(part, job.prompt.tokens)
+                batch[job] = self._next_slice(job, lease, room)
                 room -= len(batch[job].tokens)
         return batch
+
+    def _next_slice(self, job: Job, lease: Lease, most: int) -> Slice:
+        last_apart, padding = self._must_round_alike(job), self._context.padding
+        part = lease.next_slice(most, last_apart=last_apart)
+        if padding and len(self.running) == 1:
+            most = padding.first_part(len(part.tokens), part.position)
+            part = lease.next_slice(most, last_apart=last_apart)
+        return self.cache.pool.narrowed(part, job.prompt.tokens)
 
     def _must_round_alike(self, job: Job) -> bool:
         """Whether a send and its swipe must agree to the last bit, which costs a step."""

@@ -1,0 +1,93 @@
+"""Holds the wait for a first token against bare decoding, and against earlier versions of Tapster.
+
+Bare decoding is one call of llama.cpp on as many tokens, at the end of as long a context.
+"""
+
+import argparse
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from bench.cache_runs import Bench, new_in, seconds
+from bench.replay import play, tokens_of
+from bench.traces import CONTEXT, read_trace
+from tapster.native.libllama.context import Slice
+from tapster.native.loading.hardware import default_threads
+from tests.support.models import smol_model
+from tests.support.rig import Rig
+from tests.support.server import ServerProcess
+
+_TRACES = ("growing", "overflow", "lorebook", "group", "chat-api", "edits", "moving-note")
+
+
+class Bare:
+    def __init__(self, rig: Rig) -> None:
+        self._context, self._context.padding = rig.context, None
+        self._tokens = np.arange(100, 100 + CONTEXT, dtype=np.int32)
+        self._decode(0, CONTEXT)
+        self._full = self._context.save(0)
+
+    def _decode(self, start: int, stop: int) -> None:
+        for at in range(start, stop, self._context.batch_size):
+            end = min(stop, at + self._context.batch_size)
+            self._context.decode([Slice(0, at, self._tokens[at:end], wants_logits=end == stop)])
+
+    def seconds(self, count: int, length: int) -> float:
+        self._context.clear()
+        self._context.restore(0, self._full)
+        self._context.remove(0, length - count)
+        started = time.perf_counter()
+        self._decode(length - count, length)
+        return time.perf_counter() - started
+
+
+def _earlier(bench: Bench, python: Path) -> ServerProcess:
+    folder = Path(tempfile.mkdtemp(dir=bench.scratch))
+    command = [python, "-m", "tapster.proxy", "--data-dir", folder, "--no-heal"]
+    return ServerProcess([*command, *bench.flags(smol_model())], folder)
+
+
+def compare(bench: Bench, bare: Bare, name: str, turns: int | None, pythons: list[Path]) -> None:
+    chat, sums = read_trace(name)[:turns], np.zeros(2)
+    with ExitStack() as stack:
+        ours = stack.enter_context(bench.ours(smol_model(), noticed_seconds=0.2))
+        servers = [ours, *(stack.enter_context(_earlier(bench, python)) for python in pythons)]
+        results = {server: [] for server in servers}
+        for server in servers:
+            play(server, chat[0])
+        for turn, new in zip(chat[1:], new_in(ours, chat), strict=True):
+            # Each goes first as often as the others.
+            for server in (servers := [*servers[1:], servers[0]]):
+                results[server].append(play(server, turn))
+            length, count = len(tokens_of(ours, turn.prompt)), results[ours][-1].timings["prompt_n"]
+            sums += bare.seconds(count, length), bare.seconds(new, length)
+    wait, *others = map(seconds, results.values())
+    shares = [f"{1 - total / wait:.0%}" for total in sums]
+    cells = [name, f"{wait:.1f}", *shares, *(f"{wait / other:.2f}" for other in others)]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=_TRACES)
+    parser.add_argument("--turns", type=int, help="stop each trace early")
+    parser.add_argument("--against", type=Path, nargs="*", default=[], metavar="PYTHON")
+    parser.add_argument("--threads", type=int, default=default_threads())
+    options = parser.parse_args()
+    print(
+        "| trace | wait, s | beyond the tokens evaluated | beyond the new ones | of the others' |"
+    )
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Rig(smol_model(), ctx_size=CONTEXT, threads=options.threads) as rig,
+    ):
+        bench, bare = Bench(Path(scratch), options.threads), Bare(rig)
+        for name in options.names:
+            compare(bench, bare, name, options.turns, options.against)
+
+
+if __name__ == "__main__":
+    main()
