@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from tapster.native.chat import Role
 from tapster.presets.files.lenient import Lenient, Prose, folded, picked
@@ -115,7 +115,7 @@ class LoreEntry(Lenient):
     cooldown: Count = 0
     vectorized: bool = False
     # The kinds of request that it is for, such as "normal" or "impersonate". None means all.
-    triggers: Keys = ()
+    triggers: Annotated[Keys, AfterValidator(lambda kinds: tuple(map(str.lower, kinds)))] = ()
     character_filter: Annotated[CharacterFilter, BeforeValidator(folded)] = CharacterFilter()
     match_persona_description: bool = False
     match_character_description: bool = False

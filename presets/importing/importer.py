@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import BinaryIO
 import tomlkit
 
 from tapster.native.errors import RequestError
+from tapster.native.settings import tidy_key
 from tapster.presets.files.cards import card_kind
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.file_set import explain
@@ -17,7 +19,7 @@ from tapster.presets.files.lenient import folded
 from tapster.presets.files.library import SHIPPED, Library
 from tapster.presets.files.lorebooks import is_lorebook, read_lorebook
 from tapster.presets.files.names import file_stem
-from tapster.presets.files.schema import Format, read_sampling
+from tapster.presets.files.schema import Character, Format, read_sampling
 from tapster.presets.files.writing import as_json, free_stem, write_files
 from tapster.presets.importing import tavern
 from tapster.presets.importing.card_import import idle_lore, import_card
@@ -26,6 +28,7 @@ from tapster.presets.importing.outcome import AlreadyStored as AlreadyStored
 from tapster.presets.importing.outcome import Imported as Imported
 from tapster.presets.importing.outcome import IsAChat as IsAChat
 from tapster.presets.importing.outcome import OnClash
+from tapster.presets.settings.aliases import NAMES
 from tapster.presets.settings.forms import Json
 
 _SAMPLER_KEYS = {"temp", "temperature", "top_k", "top_p", "rep_pen", "repetition_penalty", "min_p"}
@@ -76,11 +79,14 @@ def import_stream(
     on_clash = OnClash.KEEP_BOTH if keep_both else OnClash.REPLACE if replace else OnClash.REFUSE
     try:
         raw = _read(file, path)
+        if path.suffix.lower() == ".toml":
+            with library.lock:
+                return _store([_own_part(raw, path.stem)], library, on_clash, name)
         unpacked = unpack(raw)
         parts = _parts(unpacked.document, name, path.stem)
         with library.lock:
             if parts:
-                return _store(parts, unpacked.document, library, on_clash, name)
+                return _store(parts, library, on_clash, name)
             if kind := card_kind(unpacked.document):
                 return import_card(unpacked, kind, library, name, on_clash)
         raise ValueError(_UNKNOWN)
@@ -109,6 +115,19 @@ def _read(file: BinaryIO, path: Path) -> bytes:
     return file.read()
 
 
+def _own_part(raw: bytes, file_name: str) -> _Part:
+    """A format or a sampler preset that Tapster has exported."""
+    table, stem = tomllib.loads(raw.decode("utf-8-sig")), file_stem(file_name)
+    keys = set(map(tidy_key, table))
+    if keys & Character.model_fields.keys() - Format.model_fields.keys() - set(NAMES):
+        raise ValueError("it is a character's preset. Copy it into characters/ in the data folder")
+    if keys & Format.model_fields.keys() - set(NAMES):
+        Format.model_validate(table)
+        return _Part("a format", "formats", stem, raw, [])
+    read_sampling(table)
+    return _Part("a sampler preset", "samplers", stem, raw, [])
+
+
 def _tidy(document: Json) -> Json:
     return {key.strip().lower(): value for key, value in document.items() if value is not None}
 
@@ -119,9 +138,20 @@ def _parts(document: Json, name: str, file_name: str) -> list[_Part]:
         what = f"a lorebook with {len(entries)} active entries"
         return [_Part(what, "lorebooks", stem, as_json(document), idle_lore(entries))]
     top = _tidy(document)
-    sections = [_tidy(top[key]) for key in _SECTIONS if isinstance(top.get(key), dict)]
-    parts = _preset_parts(top, name, file_name) if not card_kind(document) else []
-    return parts or [part for each in sections for part in _preset_parts(each, name, file_name)]
+    if not card_kind(document) and (parts := _preset_parts(top, name, file_name)):
+        return parts
+    sections = {
+        key: _preset_parts(_tidy(top[key]), name, file_name)
+        for key in _SECTIONS
+        if isinstance(top.get(key), dict)
+    }
+    parts = [part for section in sections.values() for part in section]
+    if parts:
+        unread = [f"its unreadable {key} section" for key in sections if not sections[key]]
+        parts[0].no_effect.extend(unread)
+        if folded(top.get("srw")).get("value"):
+            parts[0].no_effect.append("Start Reply With (use reply_prefix)")
+    return parts
 
 
 def _preset_parts(preset: Json, name: str, file_name: str) -> list[_Part]:
@@ -161,9 +191,7 @@ def _toml(table: Json) -> bytes:
     return tomlkit.dumps(table).encode(errors="replace")
 
 
-def _store(
-    parts: list[_Part], document: Json, library: Library, on_clash: OnClash, name: str
-) -> Imported:
+def _store(parts: list[_Part], library: Library, on_clash: OnClash, name: str) -> Imported:
     imported = Imported(" and ".join(part.what for part in parts))
     for part in parts:
         # --name is the very name to store one file under.
@@ -174,8 +202,6 @@ def _store(
         )
         imported.notes.append(note)
         imported.no_effect += part.no_effect
-    if folded(_tidy(document).get("srw")).get("value"):
-        imported.no_effect.append("Start Reply With, which is reply_prefix in a character's file")
     write_files(library.folder, imported.files)
     return imported
 

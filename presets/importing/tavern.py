@@ -43,6 +43,8 @@ _INSTRUCT_OTHERS = {
     *("separator_sequence", "user_alignment_message", "skip_examples", "system_prompt"),
 }
 _CONTEXT_KEYS = {"story_string", "example_separator", "chat_start", "names_as_stop_strings"}
+# The first has no effect there under an instruct template, nor the others at the usual position.
+_CONTEXT_KEYS |= {"always_force_name2", "story_string_depth", "story_string_role"}
 
 
 @dataclass
@@ -61,6 +63,8 @@ def _unused(preset: Json, used: set[str]) -> list[str]:
 
 
 def sampler(preset: Json) -> Converted:
+    if "phrase_rep_pen" in preset:
+        raise ValueError("it is a preset for NovelAI, whose penalties are on a scale of their own")
     table = {_SAMPLER_NAMES.get(name, name): value for name, value in preset.items()}
     table = {
         name: value for name, value in table.items() if name in NAMES and value not in ("", [])
@@ -82,6 +86,8 @@ def sampler(preset: Json) -> Converted:
     if isinstance(table.get("banned_tokens"), str):
         table |= _bans(table.pop("banned_tokens"))
     used = {name for name in preset if _SAMPLER_NAMES.get(name, name) in NAMES}
+    if "prompts" in preset:
+        return Converted(table, ["the prompts and connection settings of Chat Completion"])
     return Converted(table, _unused(preset, used))
 
 

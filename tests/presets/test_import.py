@@ -107,11 +107,12 @@ def test_every_form_of_card_gives_the_same_character(home, take, content):
         ({"colour": "red"}, "no card, lorebook"),
         ({"name": "left-pad", "description": "Pads.", "version": "1.3.0"}, "no card, lorebook"),
         ({"name": "Us", "members": ["Ann.png"], "chat_metadata": {}}, "no card, lorebook"),
+        ({"temperature": 1, "repetition_penalty": 2.8, "phrase_rep_pen": "off"}, "NovelAI"),
         ({"entries": [{"url": "a"}]}, "no card, lorebook"),
         ({"first_mes": "Hi"}, "has no name"),
         ({"temp": "hot", "top_k": 1}, "temperature: "),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_cannot_be_read_is_named_and_stores_nothing(home, take, content, said):
     with pytest.raises(BadFile, match=said):
@@ -342,3 +343,9 @@ def test_other_programs_lorebooks_fire(home, take, book):
     (entry,) = home.prepare(("user", "An otter.")).lore
 
     assert (entry.content, entry.comment, entry.order, entry.depth) == ("LORE", "O", 7, 4)
+
+
+def test_a_section_of_a_master_export_that_is_not_read_is_named(take):
+    imported = take({"instruct": OLD_INSTRUCT, "preset": {"novel": 1}})
+
+    assert imported.no_effect == ["its unreadable preset section"]

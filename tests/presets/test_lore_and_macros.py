@@ -80,10 +80,11 @@ def test_outlets_filters_triggers_and_other_texts_to_scan(fired, home):
             "characterFilter": {"names": ["Bo"], "isExclude": True},
         },
         {"constant": True, "content": "continue", "triggers": ["continue"]},
+        {"constant": True, "content": "normal", "triggers": ["Normal"]},
         preset='persona = "Has oars."\npost_history = "({{outlet::end}})"',
     )
 
-    assert set(ask(HELLO)) == {"OUT", "persona", "not Bo"}
+    assert set(ask(HELLO)) == {"OUT", "persona", "not Bo", "normal"}
     assert "(OUT)" in home.prompt(HELLO, model="character/ann")
 
 

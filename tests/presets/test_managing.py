@@ -292,7 +292,9 @@ def test_characters_follow_a_file_that_is_renamed_or_deleted(home, kind, key, do
     assert stored.rename(home.library, kind, "my-file", "Other") == "other"
     own = {s.stem: s.used_by for s in stored.listing(home.library, kind) if not s.is_shipped}
     assert own == {"my-file-2": (), "other": ("Maren",)}
-    assert exporting.export_file(home.library, kind, "other").data
+    export = exporting.export_file(home.library, kind, "other")
+    (place,) = take(home, export.data, export.file_name, name="back").files
+    assert place.startswith(f"{kind}/back.")
 
     stored.delete(home.library, kind, "other")
     assert preset.read_text() == "# Mine.\n" and roster.broken_files(home.library) == []
