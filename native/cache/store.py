@@ -76,16 +76,16 @@ class Store:
         superseded = [entry for entry in idle if entry.superseded]
         surplus = {*unasked[:-_MOST_UNASKED], *superseded[:-_MOST_SUPERSEDED]}
         self.entries = [entry for entry in self.entries if entry not in surplus]
+        if self._fits():
+            return
         self._drop([*superseded[:-_VALUED_SUPERSEDED], *unasked])
         self._unsave([entry for entry in self.residents if entry.purpose != "chat"])
         self._drop([*superseded, *idle])
         self._unsave(self.residents)
 
     def _drop(self, candidates: list[Entry]) -> None:
-        for entry in candidates:
-            if entry not in self.entries:
-                continue
-            if len(self.entries) <= _MOST_ENTRIES and not self._over_budget():
+        for entry in (entry for entry in candidates if entry in self.entries):
+            if self._fits():
                 return
             is_wanted = entry.purpose == "chat" and not entry.superseded
             if self.disk and is_wanted and not entry.written_to_disk:
@@ -106,6 +106,9 @@ class Store:
         if self.disk:
             for path in [p for p, e in self.disk.entries.items() if e.tokens is source.tokens]:
                 self.disk.delete(path)
+
+    def _fits(self) -> bool:
+        return len(self.entries) <= _MOST_ENTRIES and not self._over_budget()
 
     def _over_budget(self) -> bool:
         return self.ram_used > self.ram_budget

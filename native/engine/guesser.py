@@ -51,7 +51,8 @@ class Guesser:
         return True
 
     def _start(self, guess: Guess) -> None:
-        request = self._request.model_copy(update={"prompt": (guess.text,), "is_warmup": True})
+        changes = {"prompt": (guess.text,), "is_warmup": True, "constraint": None}
+        request = self._request.model_copy(update=changes)
         # It may not fit, and then neither will the request that it stands for.
         with suppress(RequestError):
             self._job = self._jobs.make(request, self._ending, is_unasked=True)

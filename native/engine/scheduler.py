@@ -61,8 +61,8 @@ class Scheduler:
         self._admit_waiting()
         if self._speculate() or not (batch := self._fill_batch()):
             return
-        if any(job.is_unasked and not job.is_writing for job in batch):
-            self._read_until_interrupted(*batch.popitem())
+        if any(job.is_unasked for job in batch):
+            self._decode_unless_interrupted(*batch.popitem())
             return
         for (job, part), logits in zip(batch.items(), self._decode(batch), strict=True):
             self._record(job, part, logits)
@@ -72,12 +72,12 @@ class Scheduler:
         if self.speculator is None or len(self.running) != 1:
             return False
         ((job, lease),) = self.running.items()
-        if not job.is_writing or lease.tokens_to_evaluate != 1:
+        if job.is_unasked or not job.is_writing or lease.tokens_to_evaluate != 1:
             return False
         self._conclude(job, self.speculator.write(job, lease))
         return True
 
-    def _read_until_interrupted(self, job: Job, part: Slice) -> None:
+    def _decode_unless_interrupted(self, job: Job, part: Slice) -> None:
         started = time.perf_counter()
         is_done, logits = self._context.decode_unless(part, self._interrupted)
         if not is_done:

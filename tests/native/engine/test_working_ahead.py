@@ -223,3 +223,20 @@ def test_saving_and_healing_are_counted_when_a_request_gains_by_them(rig):
         == dict(payoff.facts)["Chats saved ahead"]
         == "1 used of 1"
     )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_swipe_that_is_asked_for_in_the_middle_of_a_step_is_still_its_seeds(rig, kind):
+    engine = rig(kind, speculate="off")
+    prompt = swiped_chat(engine, 40)
+    while not any(job.reply_tokens > 15 for job in engine.scheduler.running):
+        assert engine.idle_step()
+    countdown = iter(range(20))
+    engine.interrupted = lambda: next(countdown, None) is None
+    engine.idle_step()
+
+    reply = engine.complete(prompt, 40)
+
+    seeded = rig(kind, speculate="off").complete(prompt, 40, sampling={"seed": reply.done.seed})
+    assert engine.cache.payoff.used["swiping"] == 1 and next(countdown, None) is None
+    assert written_tokens(reply) == seeded.tokens
