@@ -1,6 +1,6 @@
 """What a large recursive lorebook costs a request, beside SillyTavern's own scan of it.
 
-Run it with `python -m bench.lore`. Both sides estimate tokens from characters, so no model is timed.
+Run it with `python -m bench.lore`. Both sides estimate their tokens, so no model is timed.
 """
 
 import argparse

@@ -80,15 +80,21 @@ class PatternClock:
     def __init__(self) -> None:
         self._seconds = _ALL_KEYS_SECONDS
 
+    @property
+    def has_time(self) -> bool:
+        return self._seconds > 0
+
     def search(self, key: str, text: str) -> bool:
-        started, pattern = time.monotonic(), pattern_of(key)
+        if not self.has_time:
+            return False
+        # By the thread's own clock, which stands while other threads run.
+        pattern, started = pattern_of(key), time.thread_time()
         try:
-            if self._seconds <= 0:
-                raise TimeoutError
             return bool(pattern and pattern.search(text, timeout=_KEY_SECONDS, concurrent=True))
         except TimeoutError:
-            what = f"The lore key {key[:80]!r}" if self._seconds > 0 else "A /regex/ lore key"
-            warn_once(f"{what} ran out of time and did not fire.")
+            warn_once(f"The lore key {key[:80]!r} ran out of time and did not fire.")
             return False
         finally:
-            self._seconds -= time.monotonic() - started
+            self._seconds -= time.thread_time() - started
+            if not self.has_time:
+                warn_once("A lorebook's /regex/ keys ran out of time, and the rest did not fire.")

@@ -14,6 +14,7 @@ from tapster.presets.files.lorebooks import Logic, LoreEntry
 SCAN_DEPTH, DEEPEST_SCAN = 2, 1000
 # SillyTavern starts each message with this, and users' patterns rely on it.
 _MESSAGE_START = "\x01"
+_DICE = random.Random()
 _UNMET = {
     Logic.ANY: "none of its second keys is",
     Logic.ALL: "not all of its second keys are",
@@ -103,7 +104,8 @@ class Scan:
     def next_round(self) -> list[int]:
         """The entries that fire if there is room, those that have the first claim to it first."""
         index = self._index
-        waiting = (self._worth_a_look | index.with_patterns | index.delayed) - self._settled
+        with_patterns = index.with_patterns if index.clock.has_time else set()
+        waiting = (self._worth_a_look | with_patterns) - self._settled
         ranked = sorted(waiting, key=lambda number: (number not in self._sticky, number))
         found = {number: index.entries[number] for number in ranked if self._is_called(number)}
         losers = group_losers(found, self._sticky, self._spent_groups, self._score, self._dice)
@@ -118,6 +120,7 @@ class Scan:
         self._settled |= contents.keys()
         self._spent_groups |= {name for number in contents for name in entries[number].groups}
         texts = [text for n, text in contents.items() if not entries[n].prevent_recursion]
+        level = self._level
         if is_full or not texts:
             self._levels = self._levels[1:]
             self.is_over = is_full or not self._levels
@@ -126,6 +129,13 @@ class Scan:
         self._recursed_keys |= new_keys
         self._recursed += ["\n".join(texts)] if texts else []
         self._is_first, self._haystacks = False, {}
+        if self._level != level:
+            self._worth_a_look |= self._index.delayed
+
+    @property
+    def _level(self) -> int:
+        """Entries that wait for recursion may fire up to this level."""
+        return 0 if self._is_first or not self._levels else self._levels[0]
 
     def _dice(self, numbers: list[int]) -> random.Random:
         """A timed entry's luck follows from the chat, so that later turns can work it out again."""
@@ -160,9 +170,7 @@ class Scan:
             return ""
         if number in self._resting:
             return "it is resting after its last use"
-        if entry.delay_until_recursion > (
-            0 if self._is_first else self._levels[0] if self._levels else 0
-        ):
+        if entry.delay_until_recursion > self._level:
             return "it waits for other entries to fire first"
         return (
             "other entries may not call it up"
@@ -216,6 +224,3 @@ class Scan:
             or key in self._recursed_keys
             or any(key in index.finder.find(text) for text in sources)
         )
-
-
-_DICE = random.Random()

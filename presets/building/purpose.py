@@ -9,9 +9,10 @@ from tapster.presets.building.recognition import instructions, last_speaker
 from tapster.presets.building.scene import NEXT_REPLY, Purpose, Scene
 from tapster.presets.request import Request
 
+# Users type the first words of these too, and mean the character to answer.
 _TASK = re.compile(
-    r"Ignore previous instructions(\. (Summarize|Classify)| and provide a)"
-    r"|Pause (your|the) roleplay|In the next response I want you to provide only"
+    r"(Ignore previous instructions|Pause your roleplay)(\. (Summarize|Classify)| and provide a)"
+    r"|In the next response I want you to provide only"
 )
 _NUDGE = re.compile(r"\[Continue (your last|the following) message")
 _USERS_HEADER = re.compile(

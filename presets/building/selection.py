@@ -1,5 +1,6 @@
 """Decides who speaks in a request and which preset applies. It needs no model."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tapster.native.chat import Message
@@ -71,13 +72,12 @@ def select_preset(request: Request, library: Library) -> Selection:
     ends_with_reply = request.messages and request.messages[-1].role == "assistant"
     if scene.purpose == "continuation" and ends_with_reply and preset.character.silent_message:
         scene.purpose = "reply"
-    preset = _for_purpose(preset, scene, library.preset(base))
+    preset = _for_purpose(preset, scene, library, base)
     return Selection(scene, preset, uses_card, found.reason + _LIMITS[scene.purpose])
 
 
-def _for_purpose(preset: Preset, scene: Scene, base: Preset | None) -> Preset:
-    """A character's preset governs that character's own replies. `base` is what lies under it."""
-    base = base or _NO_PRESET
+def _for_purpose(preset: Preset, scene: Scene, library: Library, below: list[str]) -> Preset:
+    """A character's preset governs that character's own replies. `below` are the files under it."""
     if scene.purpose == "reply":
         return preset
     if scene.purpose == "continuation":
@@ -86,6 +86,9 @@ def _for_purpose(preset: Preset, scene: Scene, base: Preset | None) -> Preset:
             for own in (preset.overrides, preset.defaults)
         )
         return replace(preset, overrides=overrides, defaults=defaults)
+    base = _NO_PRESET
+    with suppress(BadFile):
+        base = library.preset(below) or base
     if scene.purpose == "task":
         # With the character's model, or each summary would swap the models.
         changes = {"model": preset.character.model, "rules": ReplyRules()}
@@ -99,7 +102,7 @@ def _from_setup(request: Request, library: Library, setup: ChatSetup) -> Selecti
     scene.history = [m for m in request.messages if m.content or m.role != "system"]
     if setup.impersonates:
         scene.impersonation, scene.purpose, scene.draft = "", "impersonation", setup.draft.rstrip()
-        preset = _for_purpose(preset, scene, library.preset([DEFAULT]))
+        preset = _for_purpose(preset, scene, library, [DEFAULT])
     elif request.messages:
         _open_turn(scene)
     if not request.messages:

@@ -31,17 +31,20 @@ def fired(home):
     return write
 
 
-def test_a_long_chain_looks_at_each_entry_only_when_its_key_comes_up(fired, monkeypatch):
+@pytest.mark.parametrize("delayed", [0, 4000])
+def test_a_long_chain_looks_at_an_entry_only_when_its_key_comes_up(fired, monkeypatch, delayed):
     looks, is_called = [], lore_scan.Scan._is_called
     monkeypatch.setattr(
         lore_scan.Scan, "_is_called", lambda scan, n: looks.append(n) or is_called(scan, n)
     )
     chain = [{"key": [f"k{n}"], "content": f"k{n + 1}"} for n in range(5000)]
+    for entry in chain[5000 - delayed :]:
+        entry["delayUntilRecursion"] = True
 
     contents = fired(*chain)(("user", "k0"))
 
     assert len(contents) > 100 and set(contents) == {f"k{n + 1}" for n in range(len(contents))}
-    assert len(looks) == len(contents) + 1
+    assert len(looks) == len(contents) + 1 + delayed
 
 
 def test_chances_and_weights_are_kept_to(fired):

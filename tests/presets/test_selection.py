@@ -167,6 +167,7 @@ TEXT = tavern_chat("Ann")[0][1] + "\nRobin: Hi\n"
         ((), TEXT + "Ann:", (" *", 12, 7)),
         ((), TEXT + "<|im_start|>assistant\n", ("*", 12, 7)),
         ((), TEXT + SUMMARY + "\n<|im_start|>assistant\n", ("", 99, 1)),
+        ((), TEXT + "(Pause your roleplay.)\n<|im_start|>assistant\n", ("*", 12, 7)),
         ((), TEXT + "Ann: Well,", ("", 99, 7)),
         ((), TEXT + "Robin:", ("", 99, 1)),
         ((), TEXT + "<|start_header_id|>user<|end_header_id|>\n\n", ("", 99, 1)),
