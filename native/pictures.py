@@ -82,7 +82,7 @@ def _opened(data: bytes) -> Iterator["Image"]:
             yield image
     except UnidentifiedImageError as error:
         raise ValueError("a picture must be a PNG, JPEG, WebP, GIF or BMP file") from error
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+    except Image.DecompressionBombError as error:
         raise ValueError(f"a picture is too large: {_TOO_LARGE}") from error
     except (OSError, SyntaxError, EOFError, ValueError) as error:
         raise ValueError(f"a picture is damaged ({error})") from error

@@ -6,9 +6,11 @@ import httpx
 import openai
 import pytest
 
-from tests.support.models import smol_model
+from tapster.proxy.models.files.locate import locate_model
+from tests.support.models import MODELS_DIR, smol_model
 from tests.support.server import tapster
 from tests.support.sillytavern import MODES, Tavern, missing_tools
+from tests.support.smolvlm import drawing, quick_projector, smolvlm
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -17,7 +19,8 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def server(tmp_path_factory):
     # One thread leaves a core for the browser.
     flags = ("--model", smol_model(), "--alias", "smol", "--ctx-size", 2048, "--threads", 1)
-    with tapster(tmp_path_factory.mktemp("data"), *flags) as running:
+    embedder = locate_model("sentence-transformers/all-MiniLM-L6-v2", MODELS_DIR).path
+    with tapster(tmp_path_factory.mktemp("data"), *flags, "--embedding-model", embedder) as running:
         yield running
 
 
@@ -107,3 +110,40 @@ def test_sillytavern_streams_a_chat_and_swipes(server, tavern, mode, name):
     assert " 1 evaluated" in swipe_line
     assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]
     assert "does not support" not in server.log
+
+
+@pytest.mark.parametrize(("source", "name"), [("koboldcpp", "Vera"), ("llamacpp", "Hugh")])
+def test_sillytaverns_vector_storage_recalls_an_old_message(server, tavern, source, name):
+    facts = [
+        "The mill burned down in autumn.",
+        "My sister keeps bees and sells honey.",
+        "Wolves took three sheep.",
+    ]
+    tavern.start_chat(name, f"{name} runs a ferry.", "Good morning!")
+    tavern.connect(f"text-{source}", server.url, response=4)
+    for fact in facts:
+        tavern.add_message(fact)
+    tavern.use_vector_storage(source)
+
+    tavern.send("Where could I buy a jar of honey?")
+    prompt = server.client.get("/tapster/last-prompt").text
+    tavern.use_vector_storage(source, enabled=False)
+
+    assert 0 < prompt.index("Past events:") < prompt.index(facts[1]) < prompt.index(facts[0])
+    assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]
+
+
+def test_sillytavern_sends_a_picture_inline_and_has_it_captioned(tavern, tmp_path):
+    flags = ("-m", smolvlm(), "--mmproj", quick_projector(), "-c", 2048, "--temp", 0, "-n", 12)
+    question = "What colour is the shape?"
+    with tapster(tmp_path, *flags) as seeing:
+        tavern.start_chat("Iris", "Iris looks at pictures.", "Show me.")
+        tavern.connect("chat-custom", seeing.url, response=4)
+        tavern.attach(drawing("red", "circle"))
+        tavern.send(question)
+        assert "[picture]" in seeing.client.get("/tapster/last-prompt").text
+        for api in ("llamacpp", "koboldcpp"):
+            tavern.connect(f"text-{api}", seeing.url)
+            assert "red" in tavern.caption(api, question).lower()
+
+    assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]

@@ -107,6 +107,21 @@ if (finished) throw new Error('The reply ended before Stop could be pressed.');
 $('#mes_stop').trigger('click');
 await generation;
 """
+_USE_VECTORS = """
+$('#vectors_source').val(args.source).trigger('change');
+for (const name of ['protect', 'insert', 'query']) $(`#vectors_${name}`).val(1).trigger('input');
+$('#vectors_enabled_chats').prop('checked', args.enabled).trigger('input');
+"""
+_STORE_VECTORS = """
+$('#vectors_vectorize_all').trigger('click');
+await until(() => $('#vectorize_progress').css('display') === 'none');
+"""
+_CAPTION = """
+Object.assign(context.extensionSettings.caption, {source: 'multimodal', multimodal_api: args.api});
+const mesId = context.chat.findIndex(message => message.extra?.media?.length);
+const command = `/caption quiet=true mesId=${mesId} ${args.question}`;
+return (await context.executeSlashCommandsWithOptions(command)).pipe;
+"""
 _WAIT_UNTIL_IDLE = "await until(() => !script.is_send_press && context.swipe.state() === 'none');"
 _READ_CHAT = """
 return context.chat.map(message => ({
@@ -183,6 +198,23 @@ class Tavern:
         """Press Stop once that much of the reply has streamed in."""
         code = _TYPE_MESSAGE + _GENERATE_AND_STOP + _WAIT_UNTIL_IDLE
         self._run(code, text=text, characters=after_characters)
+
+    def add_message(self, text: str) -> None:
+        """As the user, with no reply."""
+        self._slash(f"/send {text}")
+
+    def use_vector_storage(self, source: str, *, enabled: bool = True) -> None:
+        """Stores the chat. Each turn then recalls the one message that is most like the last."""
+        self._run(_USE_VECTORS + _STORE_VECTORS * enabled, source=source, enabled=enabled)
+
+    def attach(self, png: bytes) -> None:
+        """To the next message that is sent."""
+        file = {"name": "picture.png", "mimeType": "image/png", "buffer": png}
+        self.page.set_input_files("#file_form_input", file)
+
+    def caption(self, api: str, question: str) -> str:
+        """Of the chat's first picture."""
+        return self._run(_CAPTION, api=api, question=question)
 
     def swipe(self) -> None:
         self._slash("/swipe direction=right await=true")

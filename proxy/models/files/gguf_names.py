@@ -40,7 +40,7 @@ def list_models(files: Iterable[str]) -> list[str]:
     return sorted({parts_of(file)[0] for file in files if _is_model(file)})
 
 
-def choose_projector(files: Iterable[str], model: str) -> str | None:
+def choose_projector(files: Iterable[str], model: str, *, is_repo: bool = False) -> str | None:
     """Of these files, the mmproj that belongs to the model, if their names tell."""
     names = sorted(files)
     found = [
@@ -52,7 +52,8 @@ def choose_projector(files: Iterable[str], model: str) -> str | None:
     ]
     own = [file for file in found if _family_name(file) == _family_name(model)]
     # A name such as mmproj-F16.gguf tells nothing, so it counts only beside a single model.
-    is_alone = len({_family_name(other) for other in list_models(names)}) == 1
+    # A folder may hold any models, but a repo holds the variants of one.
+    is_alone = is_repo or len({_family_name(other) for other in list_models(names)}) == 1
     if not own and is_alone and len(set(map(_family_name, found))) == 1:
         own = found
     return min(own, key=_projector_rank, default=None)

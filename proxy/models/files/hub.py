@@ -35,7 +35,7 @@ def fetch_projector(repo: str, model: Path) -> Path | None:
     snapshot = next(folder for folder in model.parents if folder.parent.name == "snapshots")
     with _explain_failures(repo):
         listing = _cached_listing(repo, snapshot, quant="any")
-        if (name := gguf_names.choose_projector(listing, model.name)) is None:
+        if (name := gguf_names.choose_projector(listing, model.name, is_repo=True)) is None:
             return None
         if not (snapshot / name).is_file():
             logger.info("Downloading %s from %s. --no-mmproj does without.", name, repo)

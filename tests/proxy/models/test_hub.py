@@ -6,7 +6,9 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from tapster.native.errors import StartupError
+from tapster.proxy.config import ModelEntry
 from tapster.proxy.models.files.locate import locate_model
+from tapster.proxy.models.files.projectors import locate_projector
 from tests.proxy.models.test_convert import tokenizer_json, write_checkpoint
 from tests.support.stand_in_hub import StandInHub
 
@@ -174,3 +176,20 @@ def test_a_refusal_comes_before_the_weights_are_downloaded(hub, tmp_path, quant,
     with pytest.raises(StartupError, match=f"{reason}.*use a GGUF"):
         locate_model(f"owner/Tiny{quant}", tmp_path / "models")
     assert [file for file in hub.downloads if file.endswith(".safetensors")] == []
+
+
+def test_a_repos_projector_is_downloaded_once_and_a_failure_leaves_the_model_blind(hub, tmp_path):
+    hub.repos["owner/m-GGUF"]["mmproj-F16.gguf"] = b"GGUF"
+    model = locate_model("owner/m-GGUF", tmp_path)
+    hub.gated.add("owner/m-GGUF")
+    assert locate_projector(ModelEntry(), model) is None
+    hub.gated.clear()
+
+    assert locate_projector(ModelEntry(mmproj_auto=False), model) is None
+    found = locate_projector(ModelEntry(), model)
+    assert hub.downloads == ["m-Q4_K_M.gguf", "mmproj-F16.gguf"]
+    hub.requests.clear()
+    assert locate_projector(ModelEntry(), locate_model("owner/m-GGUF", tmp_path)) == found
+    assert hub.requests == [] and found.path.name == "mmproj-F16.gguf"
+    named = locate_projector(ModelEntry(mmproj="owner/m-GGUF:mmproj-Q4_K_M.gguf"), model)
+    assert named.path.read_bytes() == b"GGUFmmproj-Q4_K_M.gguf"

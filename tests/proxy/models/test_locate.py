@@ -4,8 +4,10 @@ import sys
 import pytest
 
 from tapster.native.errors import StartupError
+from tapster.proxy.config import ModelEntry
 from tapster.proxy.models.files.gguf_names import choose_model, list_models
 from tapster.proxy.models.files.locate import ModelFile, locate_model
+from tapster.proxy.models.files.projectors import locate_projector
 
 PARTS = [f"Big-Q6_K-0000{index}-of-00003.gguf" for index in (1, 2, 3)]
 
@@ -148,3 +150,26 @@ def test_draft_heads_are_not_the_model_and_mxfp4_is_a_quant(files, quant, chosen
     models = list_models(f"{name}.gguf" for name in files.split())
 
     assert choose_model(models, quant, "a/b") == f"{chosen}.gguf"
+
+
+@pytest.mark.parametrize(
+    ("files", "projector"),
+    [
+        ("gemma-3-Q4_K_M gemma-3-Q8_0 mmproj-F32 mmproj-F16 mmproj-BF16", "mmproj-F16"),
+        ("gemma-3-UD-Q4_K_XL gemma-3-Q8_0 mmproj-model-f16", "mmproj-model-f16"),
+        ("Gemma_3.i1-Q4_K_M nemo-Q8_0 gemma-3.mmproj-Q8_0 mmproj-nemo-f16", "gemma-3.mmproj-Q8_0"),
+        ("Q8_0/big-Q8_0-00001-of-00001 MMPROJ-big-F16", "MMPROJ-big-F16"),
+        ("nemo-Q4_K_M gemma-3-Q4_K_M mmproj-F16", None),
+        ("nemo-Q4_K_M gemma-3-Q4_K_M mmproj-gemma-3-F16", None),
+        ("nemo-Q4_K_M mmproj-a-F16 mmproj-b-F16 ._mmproj-nemo", None),
+    ],
+)
+def test_the_first_files_projector_is_found_only_if_the_names_tell(tmp_path, files, projector):
+    names = [f"{name}.gguf" for name in files.split()]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(b"GGUF")
+
+    found = locate_projector(ModelEntry(), locate_model(str(tmp_path / names[0]), tmp_path))
+
+    assert (found and found.path.stem) == projector

@@ -1,0 +1,41 @@
+"""SmolVLM with its real weights, and pictures that it can tell apart."""
+
+import shutil
+from pathlib import Path
+
+import gguf
+from PIL import Image, ImageDraw
+
+from tapster.proxy.models.files.conversions import projector_of
+from tapster.proxy.models.files.locate import locate_model
+from tests.support.models import MODELS_DIR
+from tests.support.tiny_projector import saved
+
+REPO = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_TILE = 512
+
+
+def smolvlm() -> Path:
+    return locate_model(REPO, MODELS_DIR).path
+
+
+def quick_projector() -> Path:
+    """The same weights, but it scales a picture to one tile and not to sixteen."""
+    path = MODELS_DIR / "smolvlm-one-tile-mmproj.gguf"
+    if not path.exists():
+        partial = Path(shutil.copy(projector_of(smolvlm()), path.with_suffix(".partial")))
+        side = gguf.GGUFReader(partial, "r+").fields["clip.vision.preproc_image_size"]
+        side.parts[side.data[0]][0] = _TILE
+        del side
+        partial.replace(path)
+    return path
+
+
+def drawing(colour: str, shape: str) -> bytes:
+    image = Image.new("RGB", (_TILE, _TILE), "white")
+    pen, box = ImageDraw.Draw(image), (96, 96, 416, 416)
+    if shape == "triangle":
+        pen.polygon([(256, 80), (432, 416), (80, 416)], colour)
+    else:
+        {"circle": pen.ellipse, "square": pen.rectangle}[shape](box, colour)
+    return saved(image)
