@@ -4,3 +4,8 @@ MOST_FORM_BYTES = 4 * 2**20
 MOST_UPLOAD_BYTES = 256 * 2**20
 MOST_SOCKET_BYTES = 2**20
 MOST_MESSAGE_CHARACTERS = 200_000
+# One message of an imported chat, with its versions and pictures.
+MOST_ROW_BYTES = 32 * 2**20
+MOST_NOTE_DEPTH = 10_000
+MOST_PICTURES = 8
+MOST_MEMBERS = 32

@@ -1,15 +1,22 @@
 """Reads the page's forms."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import BinaryIO
+import hashlib
+import inspect
+import secrets
+from collections.abc import Callable
+from typing import Any, BinaryIO
+from urllib.parse import quote
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
 
-from tapster.native.errors import RequestError
+from tapster.presets.managing.versions import Stale
 from tapster.proxy.http.errors import HttpError
-from tapster.webui.limits import MOST_FORM_BYTES, MOST_MESSAGE_CHARACTERS, MOST_UPLOAD_BYTES
+from tapster.webui.limits import MOST_FORM_BYTES, MOST_MESSAGE_CHARACTERS
+from tapster.webui.rendering import HEADERS
 
 
 def tidy(text: str) -> str:
@@ -34,29 +41,40 @@ class Posted:
         value = self._form.get(name)
         return value if isinstance(value, str) else ""
 
-    def number(self, name: str, label: str) -> float | None:
-        try:
-            value = float(self.text(name).replace(",", ".")) if self.text(name) else None
-        except ValueError as error:
-            raise RequestError(f"{label} must be a number.") from error
-        return int(value) if value is not None and value.is_integer() else value
+    def has(self, name: str) -> bool:
+        return name in self._form
 
     def files(self, name: str) -> list[tuple[str, BinaryIO]]:
         uploads = (value for value in self._form.getlist(name) if isinstance(value, UploadFile))
         return [(upload.filename, upload.file) for upload in uploads if upload.filename]
 
 
-@asynccontextmanager
-async def uploaded(request: Request, most_bytes: int = MOST_UPLOAD_BYTES) -> AsyncIterator[Posted]:
-    # The server holds a body to its stated length, so a chunked one is the only way round.
-    if "transfer-encoding" in request.headers:
-        raise HttpError(411, "A form must state its length.")
-    if int(request.headers.get("content-length", 0)) > most_bytes:
-        raise HttpError(413, f"That is over the limit of {most_bytes >> 20} MiB.")
-    async with request.form(max_part_size=MOST_FORM_BYTES) as form:
-        yield Posted(form)
+def form_route(
+    path: str, handle: Callable[[Request, Posted], Any], most_bytes: int = MOST_FORM_BYTES
+) -> Route:
+    """A handler that is no coroutine runs in a thread, as Starlette's own do."""
+
+    async def endpoint(request: Request) -> Response:
+        # The server holds a body to its stated length, so a chunked one is the only way round.
+        if "transfer-encoding" in request.headers:
+            raise HttpError(411, "A form must state its length.")
+        if int(request.headers.get("content-length", 0)) > most_bytes:
+            raise HttpError(413, f"That is over the limit of {most_bytes >> 20} MiB.")
+        async with request.form(max_part_size=MOST_FORM_BYTES) as form:
+            try:
+                if inspect.iscoroutinefunction(handle):
+                    response: Response = await handle(request, Posted(form))
+                else:
+                    response = await run_in_threadpool(handle, request, Posted(form))
+            except Stale as error:
+                headers = HEADERS | {"Tapster-Version": quote(error.version)}
+                return PlainTextResponse(str(error), 409, headers)
+        return response
+
+    return Route(path, endpoint, methods=["POST"])
 
 
-async def posted(request: Request) -> Posted:
-    async with uploaded(request, MOST_FORM_BYTES) as form:
-        return form
+def new_id(request: Request) -> str:
+    """The same when one page asks the same thing again, so that it is made only once."""
+    visit = request.headers.get("tapster-visit") or secrets.token_hex()
+    return hashlib.sha256(f"{visit} {request.url.path}".encode()).hexdigest()[:16]

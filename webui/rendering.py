@@ -1,4 +1,4 @@
-"""Templates, and the headers that every page carries."""
+"""Templates, and the answers that the page's routes give. Render in a thread, never on the loop."""
 
 from datetime import datetime
 from functools import lru_cache
@@ -9,7 +9,11 @@ from urllib.parse import quote
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 from starlette.requests import HTTPConnection
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response, StreamingResponse
+
+from tapster.presets.building.macros import expand
+from tapster.presets.files.roster import Profile
+from tapster.presets.managing.exporting import Export
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -21,6 +25,18 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+# For a picture whose address changes when it does.
+LASTING = HEADERS | {"Cache-Control": "private, max-age=31536000"}
+_PIECE_BYTES = 2**18
+
+
+def segment(text: str) -> str:
+    return quote(text, safe="")
+
+
+def _blurb(person: Profile) -> str:
+    text = person.card.personality or person.card.scenario or person.card.description
+    return expand(text[:400], {"char": person.char, "user": "you"})
 
 
 def _prose(text: str) -> Markup:
@@ -42,7 +58,9 @@ _TEMPLATES.filters |= {
     # Messages are rendered at every visit, but a running reply never twice alike.
     "prose": lru_cache(maxsize=512)(_prose),
     "live_prose": _prose,
-    "segment": lambda text: quote(text, safe=""),
+    "blurb": _blurb,
+    "changed_at": lambda path: path.stat().st_mtime_ns,
+    "segment": segment,
     "clock": lambda seconds, layout="%d %b %Y, %H:%M": datetime.fromtimestamp(seconds).strftime(
         layout
     ),
@@ -59,7 +77,14 @@ def page(name: str, /, status: int = 200, **values: Any) -> Response:
 
 
 def go_to(path: str) -> Response:
-    return Response(status_code=204, headers={"HX-Redirect": quote(path)})
+    return Response(status_code=204, headers={"HX-Redirect": path})
+
+
+def download(export: Export) -> Response:
+    data, name = export.data, quote(export.file_name, safe="")
+    headers = HEADERS | {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
+    pieces = (data[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
+    return StreamingResponse(pieces, headers=headers, media_type=export.media_type)
 
 
 def done() -> Response:

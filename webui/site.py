@@ -7,21 +7,41 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from tapster.proxy.http import page_paths
 from tapster.proxy.http.errors import HttpError
 from tapster.proxy.serving.service import Service
 from tapster.webui.chats.database import Database
 from tapster.webui.chats.room import Rooms
 from tapster.webui.chats.store import ChatStore
+from tapster.webui.pages.base import Pages
+from tapster.webui.pages.character_form import CharacterFormPages
 from tapster.webui.pages.characters import CharacterPages
+from tapster.webui.pages.chat_settings import ChatSettingsPages
 from tapster.webui.pages.chats import ChatPages
+from tapster.webui.pages.gallery import GalleryPages
+from tapster.webui.pages.imports import ImportPages
+from tapster.webui.pages.library import LibraryPages
+from tapster.webui.pages.lorebooks import LorebookPages
 from tapster.webui.pages.messages import MessagePages
-from tapster.webui.pages.socket import socket_route
+from tapster.webui.pages.personas import PersonaPages
+from tapster.webui.pages.signing import signing_routes
+from tapster.webui.pages.socket import SocketPages
 from tapster.webui.pages.status import StatusPages
-from tapster.webui.pages.view import Views
-from tapster.webui.posted import posted
 from tapster.webui.rendering import HEADERS
 
+_PARTS: tuple[type[Pages], ...] = (
+    GalleryPages,
+    ImportPages,
+    CharacterPages,
+    CharacterFormPages,
+    LibraryPages,
+    LorebookPages,
+    PersonaPages,
+    ChatPages,
+    ChatSettingsPages,
+    MessagePages,
+    SocketPages,
+    StatusPages,
+)
 # Stated here, since Windows takes these from its registry, where they are often wrong.
 _TYPES = {
     ".js": "text/javascript",
@@ -30,7 +50,6 @@ _TYPES = {
     ".txt": "text/plain",
 }
 _STATIC = {file.name: file for file in Path(__file__).with_name("static").iterdir()}
-_COOKIE_SECONDS = 365 * 24 * 3600
 
 
 async def _static(request: Request) -> Response:
@@ -50,31 +69,10 @@ class Site:
 
     def routes(self, opens_page: Callable[[bytes], bool], token: str) -> list[BaseRoute]:
         """A browser that gives a key which `opens_page` gets `token` as its cookie."""
-
-        async def log_in(request: Request) -> Response:
-            if not opens_page((await posted(request)).text("key").encode()):
-                raise HttpError(
-                    403, "That is not the key. The page takes only the first of several."
-                )
-            response = Response(status_code=204, headers={"HX-Refresh": "true"})
-            response.set_cookie(
-                page_paths.cookie_name(request),
-                token,
-                _COOKIE_SECONDS,
-                httponly=True,
-                samesite="strict",
-            )
-            return response
-
-        service, store, rooms = self._service, self._store, self._rooms
-        views = Views(service, store, rooms)
+        parts = (part(self._service, self._store, self._rooms) for part in _PARTS)
         return [
-            *CharacterPages(service, store).routes,
-            *ChatPages(service, store, rooms, views).routes,
-            *MessagePages(store, rooms, views).routes,
-            *StatusPages(service).routes,
-            socket_route(views),
-            Route(page_paths.LOGIN, log_in, methods=["POST"]),
+            *(route for part in parts for route in part.routes()),
+            *signing_routes(opens_page, token),
             Route("/ui/static/{name}", _static),
         ]
 

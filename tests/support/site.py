@@ -33,6 +33,10 @@ class OpenChat:
         assert answer.status_code == 204, answer.text
         return cls(server, answer.headers["hx-redirect"])
 
+    @classmethod
+    def at(cls, server: ServerProcess, address: str) -> "OpenChat":
+        return cls(server, address.removeprefix(server.url))
+
     def do(self, action: str, **fields: Any) -> None:
         answer = submit(self.server, f"{self.url}/{action}", **fields)
         assert answer.is_success, answer.text

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.models import one_layer_model
-from tests.support.page import DESKTOP, chromium
+from tests.support.page import DESKTOP, EXPOSE_SOCKET, chromium
 from tests.support.server import tapster
 
 CARD = {
@@ -15,21 +15,32 @@ CARD = {
     "alternate_greetings": ["Go away."],
     "character_book": {"entries": [{"keys": ["otter"], "name": "Otters", "content": "They bite."}]},
 }
-# Left alone, the one-layer model writes only spaces.
-WORDS = [[f" {word}", 1e4] for word in ("tide", "rope", "gull", "boat", "salt", "wind")]
-SAMPLING = f"[sampling]\nlogit_bias = {json.dumps(WORDS)}\nmin_p = 0\ntop_k = 6\ntemperature = 100\nmax_tokens = {{}}\n"
+TOBIAS = {"name": "Tobias", "description": "{{char}} mends nets.", "first_mes": "Evening."}
+WORDS = ["tide", "rope", "gull", "boat", "salt", "wind"]
+
+
+def sampling(words, tokens):
+    """Left alone, the one-layer model writes only spaces."""
+    biases = json.dumps([[f" {word}", 1e4] for word in words])
+    return f"[sampling]\nlogit_bias = {biases}\nmin_p = 0\ntop_k = {len(words)}\ntemperature = 100\nmax_tokens = {tokens}\n"
 
 
 @pytest.fixture(scope="package")
 def serve():
-    """Maren answers in 12 tokens, and Rambler goes on until she is stopped."""
+    """Maren answers in 12 tokens, Tobias says "net net net", and Rambler has to be stopped."""
 
     def start(folder, *flags, **options):
         (folder / "cards").mkdir(parents=True, exist_ok=True)
         (folder / "characters").mkdir(exist_ok=True)
         (folder / "cards/maren.json").write_text(json.dumps(CARD))
-        for stem, tokens in (("maren", 12), ("rambler", 3500)):
-            text = f'name = "{stem.title()}"\ncard = "maren"\n{SAMPLING.format(tokens)}'
+        (folder / "cards/tobias.json").write_text(json.dumps(TOBIAS))
+        (folder / "characters/default.toml").write_text(sampling(WORDS, 12))
+        for stem, card, settings in (
+            ("maren", "maren", sampling(WORDS, 12)),
+            ("rambler", "maren", sampling(WORDS, 3500)),
+            ("tobias", "tobias", sampling(["net"], 3)),
+        ):
+            text = f'name = "{stem.title()}"\ncard = "{card}"\n{settings}'
             (folder / f"characters/{stem}.toml").write_text(text)
         return tapster(folder, "-m", one_layer_model(), "-c", 4096, "-t", 1, *flags, **options)
 
@@ -61,11 +72,7 @@ def open_page(browser):
     """No page may raise a script error, break its own policy or ask another host."""
     contexts, faults = [], []
 
-    def new_page(server, **options):
-        contexts.append(
-            browser.new_context(base_url=server.url, **{"viewport": DESKTOP, **options})
-        )
-        page = contexts[-1].new_page()
+    def watch(page, server):
         page.on("pageerror", faults.append)
         page.on(
             "dialog",
@@ -75,7 +82,14 @@ def open_page(browser):
         page.on(
             "request", lambda asked: asked.url.startswith(server.url) or faults.append(asked.url)
         )
-        return page
+
+    def new_page(server, **options):
+        """In a browser of its own. `page.context.new_page()` gives a second tab of that one."""
+        context = browser.new_context(base_url=server.url, **{"viewport": DESKTOP, **options})
+        contexts.append(context)
+        context.add_init_script(EXPOSE_SOCKET)
+        context.on("page", lambda page: watch(page, server))
+        return context.new_page()
 
     yield new_page
     for context in contexts:

@@ -6,7 +6,17 @@ import re
 from playwright.sync_api import expect
 
 from tests.support.apis import ask
-from tests.support.page import PHONE, send, settle, start_chat
+from tests.support.page import (
+    PHONE,
+    button,
+    draft,
+    drop_socket,
+    last,
+    save,
+    send,
+    settle,
+    start_chat,
+)
 from tests.support.site import OpenChat, chat_file
 from tests.support.waiting import until
 
@@ -16,24 +26,15 @@ HOSTILE = (
 )
 
 
-def last(page, selector=".said"):
-    return page.locator(f".line:last-child {selector}")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
 def rows(server, page):
-    return OpenChat(server, page.url.removeprefix(server.url)).rows
+    return OpenChat.at(server, page.url).rows
 
 
 def test_an_evenings_chat_by_keyboard(page, server):
     page.goto("/ui/you")
     page.get_by_label("Your name").fill("Robin")
     page.get_by_label("Your persona").fill("Robin cannot swim.")
-    button(page, "Save").click()
-    page.wait_for_url("/")
+    save(page)
     start_chat(page, "maren")
     expect(last(page, "em")).to_have_text("She waves.")
     expect(last(page)).to_contain_text("Hello, Robin.")
@@ -85,11 +86,13 @@ def test_continue_regenerate_impersonate_edit_delete_and_the_note(page, server):
             rows(server, page)[-1]["swipes"]
         )
 
-    assert [after("Continue"), after("Regenerate")] == [(True, 1), (False, 1)]
+    assert [after("Continue"), after("Regenerate")] == [(True, 1), (False, 2)]
 
     page.get_by_label("Your message").fill("Mine")
     button(page, "Impersonate").click()
-    expect(page.get_by_label("Your message")).to_have_value(re.compile(r"^Mine .", re.S))
+    button(page, "Add to my message").click()
+    expect(draft(page)).to_have_value(re.compile(r"^Mine( [a-z]{4}){12}$"))
+    assert server.client.get("/tapster/last-prompt").json()["prompt"].endswith("Mine")
     settle(page, 3)
 
     page.locator(".user").get_by_role("button", name="Edit").click()
@@ -101,11 +104,11 @@ def test_continue_regenerate_impersonate_edit_delete_and_the_note(page, server):
     page.locator(".line").first.get_by_role("button", name="Delete").click()
     expect(page.locator(".line")).to_have_count(2)
 
-    button(page, "Note and settings").click()
+    button(page, "Settings").click()
     page.get_by_label("Author's note").fill("It rains.")
     page.get_by_label("Messages after the note").fill("soon")
     button(page, "Save").click()
-    expect(page.locator("#alert")).to_have_text("The depth must be a number.")
+    expect(page.locator("#alert")).to_contain_text("after the note must be a whole number")
     page.get_by_label("Messages after the note").fill("1")
     with page.expect_navigation():
         button(page, "Save").click()
@@ -123,11 +126,6 @@ def test_continue_regenerate_impersonate_edit_delete_and_the_note(page, server):
 def test_a_reload_a_dropped_socket_and_a_second_tab_rejoin_the_reply_and_stop_keeps_it(
     page, open_page, server
 ):
-    page.add_init_script(
-        "window.WebSocket = class extends WebSocket {"
-        " constructor(...given) { super(...given); window.socket = this; } };"
-    )
-
     def grows(tab):
         length = len(last(tab, ".said").text_content())
         until(lambda: len(last(tab, ".said").text_content()) > length)
@@ -137,10 +135,7 @@ def test_a_reload_a_dropped_socket_and_a_second_tab_rejoin_the_reply_and_stop_ke
     expect(page.locator(".line")).to_have_count(3)
     page.reload()
     grows(page)
-    page.evaluate(
-        "const old = socket, lost = old.onclose; old.onclose = null; old.close(); lost({code: 1006})"
-    )
-    page.wait_for_timeout(500)
+    drop_socket(page)
     grows(page)
     other = open_page(server)
     other.goto(page.url)
@@ -198,7 +193,7 @@ def test_the_wait_shows_as_a_bar_and_a_failure_in_plain_words(serve, open_page, 
         button(page, "Earlier messages").click()
         expect(page.locator(".line")).to_have_count(82)
         send(page, "word " * 5000)
-        expect(page.locator("#failure")).to_contain_text("leaves no room for a reply")
+        expect(page.locator("#failure")).to_contain_text(re.compile("no room for a reply.*Shorten"))
         assert chat.rows[-1]["mes"].startswith("word word")
 
 
@@ -210,7 +205,7 @@ def test_a_dropped_card_and_what_is_said_stay_text(page, server):
         json.dumps(dict.fromkeys(fields, HOSTILE)),
     )
     page.dispatch_event("h1", "drop", {"dataTransfer": dropped})
-    expect(page.locator("#imported")).to_contain_text("<i>.json: a V1 card")
+    expect(page.locator("#imported")).to_contain_text(re.compile("<i>.json: .*V1 card"))
     page.locator(".gallery a", has_text="onerror").click()
     expect(page.locator("h1")).to_have_text(HOSTILE)
     page.get_by_role("link", name="Edit").click()
@@ -235,7 +230,7 @@ def test_a_character_made_in_the_form_is_the_one_that_the_apis_serve(page, serve
     )
     page.get_by_label("Min-p").fill("7")
     button(page, "Save").click()
-    expect(page.locator("#alert")).to_contain_text("min_p")
+    expect(page.locator("#alert")).to_contain_text("Min-p")
     page.get_by_label("Min-p").fill("0,1")
     page.get_by_label("Reply length").fill("3")
     button(page, "Save").click()
@@ -250,8 +245,11 @@ def test_a_character_made_in_the_form_is_the_one_that_the_apis_serve(page, serve
 def test_the_key_is_asked_for_once_and_prompts_show_only_when_switched_on(
     serve, open_page, page, server, tmp_path
 ):
+    assert server.client.post("/completion", json={"prompt": "word " * 5000}).status_code == 400
     ask(server, "kobold", "A secret recipe", max_length=2)
     page.goto("/ui/status")
+    expect(page.locator(".requests li").nth(1)).to_contain_text("leaves no room")
+    expect(page.locator(".requests .reason").first).to_contain_text(re.compile(r"Preset: .*\. \w"))
     expect(page.locator(".requests li").first).to_contain_text("/api/v1/generate")
     expect(page.locator(".requests li").first.get_by_role("img")).to_have_attribute(
         "aria-label", re.compile("evaluated")
@@ -274,6 +272,9 @@ def test_the_key_is_asked_for_once_and_prompts_show_only_when_switched_on(
         page.goto("/ui/status")
         button(page, "Prompt").click()
         expect(page.locator("pre.prompt")).to_contain_text("A secret recipe")
+        page.goto("/ui/you")
+        button(page, "Sign out").click()
+        expect(page.get_by_label("API key")).to_be_visible()
 
 
 def test_on_a_phone_nothing_spills_over_and_every_control_has_a_name(open_page, server):
@@ -282,11 +283,16 @@ def test_on_a_phone_nothing_spills_over_and_every_control_has_a_name(open_page, 
         "extra": {"reasoning": "Hmm."},
     }
     chat = OpenChat.start(server, "maren", json.dumps(row).encode())
-    page = open_page(server, viewport=PHONE, color_scheme="dark")
+    page = open_page(server, viewport=PHONE, color_scheme="dark", is_mobile=True, has_touch=True)
     for path in (
         "/",
         "/ui/you",
         "/ui/status",
+        "/ui/search?q=x",
+        "/ui/library",
+        "/ui/library/samplers/balanced",
+        "/ui/lorebooks/card:maren",
+        "/ui/new-group",
         "/ui/characters/maren",
         "/ui/characters/maren/edit",
         chat.url,
@@ -298,8 +304,18 @@ def test_on_a_phone_nothing_spills_over_and_every_control_has_a_name(open_page, 
             page.locator("body").aria_snapshot(),
         )
         assert unnamed == [], path
+        heights = page.locator(":is(button, .button):visible").evaluate_all(
+            "buttons => buttons.map(button => button.offsetHeight)"
+        )
+        assert min(heights, default=44) >= 44, path
 
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(25, 22, 20)"
     expect(page.get_by_text("Hmm.")).to_be_hidden()
     page.get_by_text("Reasoning").click()
+    expect(page.get_by_text("Hmm.")).to_be_visible()
+    drop_socket(page)
+    send(page, "One line")
+    expect(draft(page)).to_have_value("One line\n")
+    button(page, "Send").tap()
+    settle(page, 3)
     expect(page.get_by_text("Hmm.")).to_be_visible()

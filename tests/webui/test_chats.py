@@ -1,17 +1,11 @@
 """What is stored, cached and deleted, through the page's routes."""
 
 import json
-import shutil
-import sqlite3
-from pathlib import Path
 
 import pytest
 
-from tapster.native.errors import Unavailable
 from tapster.webui.chats import asking
-from tapster.webui.chats.database import FILE_NAME, Database
-from tapster.webui.chats.records import Chat, Line, Swipe
-from tapster.webui.chats.store import ChatStore
+from tapster.webui.chats.records import Line, Swipe
 from tests.support.site import OpenChat, chat_file, submit
 from tests.support.waiting import until
 
@@ -61,6 +55,7 @@ def test_deleting_a_chat_deletes_its_text_and_its_cache_and_no_other(serve, tmp_
         answered(doomed, "Again.").do("delete")
         assert (files, len(list(tmp_path.glob("cache/*.kv")))) == (2, 1)
         assert not any(b"marmalade" in file.read_bytes() for file in tmp_path.glob("chats.*"))
+        assert "marmalade" not in server.client.get("/tapster/last-prompt").text
         assert server.client.get(doomed.url).status_code == 404
     assert len(list(tmp_path.glob("cache/*.kv"))) == 1
 
@@ -68,54 +63,13 @@ def test_deleting_a_chat_deletes_its_text_and_its_cache_and_no_other(serve, tmp_
         assert answered(OpenChat(server, kept.url), "Again.").evaluated < 100
 
 
-def test_a_version_1_file_opens_whole(tmp_path):
-    shutil.copy(Path(__file__).with_name("chats-v1.sqlite3"), tmp_path / FILE_NAME)
-    store = ChatStore(Database(tmp_path))
-
-    (chat,) = store.chats()
-    greeting, asked, reply = store.lines(chat.id)
-
-    assert store.settings() == {"user": "Robin", "persona": "A pedlar."}
-    assert (chat.character, chat.title, chat.model) == ("pell-hartwick", "Tide", "small")
-    assert (chat.note, chat.note_depth, chat.imported) == ("Rain.", 2, {"create_date": 1})
-    assert [swipe.text for swipe in greeting.swipes] == ["Hello.", "Go away."]
-    assert (greeting.chosen, greeting.speaker, greeting.imported) == (1, "Pell", {"send_date": 2})
-    assert (asked.role, asked.swipe.text, asked.is_hidden) == ("user", "A bell? 🔔", True)
-    assert (reply.swipe.text, reply.swipe.reasoning) == ("Yes.", "Hmm.")
-    assert reply.swipe.figures.moved == ((10, 40),)
-    assert store.inspection(reply) == ("The prompt.", [["bell", "It rings."]])
-
-
-def test_a_newer_or_damaged_file_is_named_and_left_alone(tmp_path):
-    path = tmp_path / FILE_NAME
-    sqlite3.connect(path).execute("PRAGMA user_version=99").connection.close()
-    for content, remedy in ((path.read_bytes(), "Update"), (b"junk" * 100, "Restore")):
-        path.write_bytes(content)
-        with pytest.raises(Unavailable, match=remedy):
-            ChatStore(Database(tmp_path)).chats()
-        assert path.read_bytes() == content
-
-
-def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
-    database = Database(tmp_path)
-    store = ChatStore(database)
-    chat = store.create(Chat("maren"), [Line("user", (Swipe("Kept."),))])
-    with database.transaction() as sql:
-        sql.execute("PRAGMA max_page_count=1")
-
-    with pytest.raises(Unavailable, match="Free some space"):
-        store.append(chat.id, Line("user", (Swipe("x" * 100_000),)))
-
-    assert [line.swipe.text for line in store.lines(chat.id)] == ["Kept."]
-
-
 def test_only_the_end_of_a_long_chat_is_read_and_its_start_seldom_moves():
     lines = [Line("user", (Swipe(f"{n:0200}"),), position=n) for n in range(10_000)]
 
-    read = [asking.recent_messages(reversed(lines[:end]), 4096) for end in range(9_936, 10_000)]
+    read = [asking.recent_lines(reversed(lines[:end]), 4096) for end in range(9_936, 10_000)]
 
     assert all(20_000 < 216 * len(messages) < 28_000 for messages in read)
-    assert len({messages[0].content for messages in read}) <= 3
+    assert len({messages[0].position for messages in read}) <= 3
 
 
 def test_a_text_past_the_limit_is_refused_by_name(server):

@@ -29,11 +29,13 @@ def file_of(rows, ending="\n"):
 
 
 def exported(raw):
-    return list(map(json.loads, write_chat(*read_chat(raw, "maren", "t"), NAMES).split(b"\n")[:-1]))
+    rows = list(map(json.loads, write_chat(*read_chat(raw, "maren", "t"), NAMES).split(b"\n")[:-1]))
+    assert rows[0]["chat_metadata"].pop("tapster")["title"] == "t"
+    return rows
 
 
 def test_an_export_gives_back_all_that_was_imported():
-    chat, lines = read_chat(file_of([HEADER, *ROWS]), "maren", "t")
+    chat, (*lines,) = read_chat(file_of([HEADER, *ROWS]), "maren", "t")
 
     assert (chat.note, chat.note_depth, lines[1].is_hidden) == ("Rain.", 2, True)
     assert (lines[0].swipe.text, lines[0].swipe.reasoning) == ("B\u2028b", "Hmm.")
@@ -67,7 +69,7 @@ def test_only_a_group_keeps_its_speakers_names():
 )
 def test_a_bad_file_is_refused_with_its_cause(raw, cause):
     with pytest.raises(RequestError, match=cause):
-        read_chat(raw, "maren", "t")
+        list(read_chat(raw, "maren", "t")[1])
 
 
 def test_a_real_chat_imports():

@@ -1,73 +1,112 @@
 """Turns a stored chat into the request for its next reply."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal
 
 from tapster.native.chat import Message
+from tapster.native.errors import RequestError
+from tapster.native.pictures import MOST_PICTURES, Picture, read_picture
 from tapster.native.request import Sampling
-from tapster.presets.files.schema import AuthorsNote
-from tapster.presets.request import ChatSetup, Request
+from tapster.presets.request import Request
 from tapster.presets.settings.values import RequestSettings
-from tapster.webui.chats.records import Chat, Line
+from tapster.webui.chats.cast import Cast
+from tapster.webui.chats.records import Line
 
-# reply: a new message. swipe and regenerate: another version of the last, added or in its place.
+# reply: a new message. swipe and regenerate: one more version of the last.
 Action = Literal["reply", "swipe", "regenerate", "continue", "impersonate"]
 
-# Each holds only where the character's preset and the model's defaults say nothing.
-_DEFAULTS = RequestSettings(
-    sampling=Sampling(temperature=0.8, min_p=0.05), max_tokens=512, stop=("\n{{user}}:",)
-)
+# Each holds only where the chat, the character's preset and the model's defaults say nothing.
+_DEFAULTS = RequestSettings(sampling=Sampling(temperature=0.8, min_p=0.05), max_tokens=512)
+_STORY_TOKENS = 200
 # More than any prose has to a token, so that the context is always filled.
 _CHARACTERS_PER_TOKEN = 5
 # The oldest message that is read changes only this often, since the cut is counted from it.
 _STRIDE = 32
 
 
-def recent_messages(newest_first: Iterable[Line], context: int) -> list[Message]:
+@dataclass(frozen=True)
+class Turn:
+    action: Action
+    # In a group, the id of who speaks.
+    character: str = ""
+    # What the user has typed: the start of an impersonation, or the text of a warm-up.
+    draft: str = ""
+    is_warmup: bool = False
+
+
+def recent_lines(newest_first: Iterable[Line], context: int) -> list[Line]:
     """More than can fit, without reading a long chat whole. The prompt's builder does the cut."""
-    messages: list[Message] = []
-    room = _CHARACTERS_PER_TOKEN * context
+    lines: list[Line] = []
+    room, pictures = _CHARACTERS_PER_TOKEN * context, 0
     for line in newest_first:
         if not line.is_hidden:
-            messages.append(
-                Message(
-                    role=line.role,
-                    content=line.swipe.text,
-                    name=line.speaker,
-                    reasoning=line.swipe.reasoning,
-                )
-            )
+            pictures += len(line.picture_ids)
+            lines.append(line if pictures <= MOST_PICTURES else replace(line, picture_ids=()))
             room -= len(line.swipe.text) + 16
         if room < 0 and line.position % _STRIDE == 0:
             break
-    return messages[::-1]
+    return lines[::-1]
 
 
-def build(
-    chat: Chat,
-    messages: list[Message],
-    action: Action,
-    settings: dict[str, str],
-    *,
-    is_warmup: bool = False,
-) -> Request:
+def story_text(lines: Iterable[Line]) -> str:
+    """The user's passage starts a paragraph, unless it goes on with a sentence."""
+    parts: list[str] = []
+    for line in lines:
+        text = line.swipe.text
+        if parts and text and line.role == "user":
+            is_unfinished = text[0].islower() or text[0] in ",;.!?"
+            parts[-1] = parts[-1].rstrip()
+            parts.append(" " * text[0].isalpha() if is_unfinished else "\n\n")
+        parts.append(text)
+    return "".join(parts)
+
+
+def build(cast: Cast, lines: list[Line], turn: Turn) -> Request:
+    """A swipe's request is that of the reply before it, so the cache has all of it."""
+    chat = cast.chat
+    setup = cast.setup(cast.speaker(turn.character))
+    if turn.action == "impersonate":
+        setup = replace(setup, impersonates=True, draft=turn.draft)
+    request = Request(
+        model=chat.model, setup=setup, owner=chat.cache_owner, is_warmup=turn.is_warmup
+    )
+    if not chat.is_story:
+        settings = _DEFAULTS.overlaid({"stop": ("\n{{user}}:",) if setup.character else ()})
+        pictures = [tuple(map(read_picture, line.pictures)) for line in lines]
+        return replace(
+            request,
+            messages=_messages(cast, lines, pictures, turn.action),
+            pictures=tuple(chain.from_iterable(pictures)),
+            settings=settings,
+        )
+    text, memory = story_text(lines), chat.system and f"{chat.system}\n\n"
+    if not (text or memory):
+        raise RequestError("Write the story's first words, and the model will go on from them.")
+    changes = {"max_tokens": _STORY_TOKENS, "memory": memory, "cut_overflow": True}
+    return replace(request, prompt=(text,), settings=_DEFAULTS.overlaid(changes))
+
+
+def _messages(
+    cast: Cast, lines: list[Line], pictures: list[tuple[Picture, ...]], action: Action
+) -> tuple[Message, ...]:
+    def name(line: Line) -> str:
+        is_member = cast.chat.members and line.role == "assistant"
+        return cast.name_of(line) if is_member or line.speaker else ""
+
+    messages = [
+        Message(
+            role=line.role,
+            content="".join(picture.mark for picture in shown) + line.swipe.text,
+            name=name(line),
+            reasoning=line.swipe.reasoning,
+        )
+        for line, shown in zip(lines, pictures, strict=True)
+    ]
     if not messages:
-        messages = [Message(role="system", content="")]
-    elif messages[-1].role == "assistant" and action not in ("continue", "impersonate"):
+        return (Message(role="system", content=""),)
+    if messages[-1].role == "assistant" and action not in ("continue", "impersonate"):
         # A last message of the character's would be continued.
-        messages = [*messages, Message(role="assistant", content="")]
-    setup = ChatSetup(
-        character=chat.character,
-        user=settings.get("user", ""),
-        persona=settings.get("persona", ""),
-        note=AuthorsNote(text=chat.note, depth=chat.note_depth) if chat.note else None,
-        impersonates=action == "impersonate",
-    )
-    return Request(
-        messages=tuple(messages),
-        model=chat.model,
-        settings=_DEFAULTS,
-        setup=setup,
-        owner=chat.cache_owner,
-        is_warmup=is_warmup,
-    )
+        messages.append(Message(role="assistant", content=""))
+    return tuple(messages)

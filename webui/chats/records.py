@@ -1,12 +1,15 @@
 """What is stored of a chat."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from tapster.native.chat import Role
 from tapster.native.events import Done
+
+# all: every member answers, in turn. one: only the next does.
+TurnOrder = Literal["all", "one"]
 
 
 class Figures(BaseModel):
@@ -54,13 +57,19 @@ class Line:
     role: Role
     swipes: tuple[Swipe, ...]
     chosen: int = 0
-    # Set only where the chat has several speakers in one role.
+    # The name, and the id if it is known, of a speaker who is not simply the chat's character.
     speaker: str = ""
+    character: str = ""
     # Shown, but not sent to the model.
     is_hidden: bool = False
     sent: float = 0
+    # Made by the browser that sent it, which can so tell that it has arrived.
+    receipt: str = ""
     # An imported message's other fields, which an export gives back.
     imported: dict[str, Any] = field(default_factory=dict)
+    picture_ids: tuple[int, ...] = ()
+    # The pictures themselves, as JPEG files. They are read only where they are needed.
+    pictures: tuple[bytes, ...] = ()
     id: int = 0
     position: int = 0
 
@@ -70,17 +79,59 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Chat:
+class Member:
     character: str
+    # Stands in once the character has been deleted.
+    name: str
+    is_muted: bool = False
+
+
+@dataclass(frozen=True)
+class Chat:
+    # The id of whoever says the model's lines that name no speaker. Empty for nobody.
+    character: str = ""
     title: str = ""
     model: str = ""
     note: str = ""
     note_depth: int = 4
     imported: dict[str, Any] = field(default_factory=dict)
+    # Stands in once the character has been deleted.
+    character_name: str = ""
+    # A chat with members is a group. They speak in this order.
+    members: tuple[Member, ...] = ()
+    turn_order: TurnOrder = "all"
+    is_story: bool = False
+    # Empty for the usual one.
+    persona: str = ""
+    # With no character: the system prompt, or a story's memory.
+    system: str = ""
+    # Samplers and the thinking budget, as they were typed.
+    settings: dict[str, str] = field(default_factory=dict)
+    # The names of files that this chat uses beside its characters' own.
+    sampler: str = ""
+    lorebooks: tuple[str, ...] = ()
+    # What macros have set.
+    variables: dict[str, str] = field(default_factory=dict)
+    # The chat from which it branched.
+    parent: str = ""
     id: str = ""
+    # Grows with every change, so that a page can tell that it has missed one.
     updated: float = 0
 
     @property
     def cache_owner(self) -> str:
         """A chat shares its cache with no other, so that all of it can go when the chat does."""
         return f"chat/{self.id}"
+
+    def features(self, character: str) -> bool:
+        if self.members:
+            return any(member.character == character for member in self.members)
+        return self.character == character
+
+
+@dataclass(frozen=True)
+class Persona:
+    name: str = ""
+    description: str = ""
+    is_usual: bool = False
+    id: str = ""

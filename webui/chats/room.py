@@ -2,44 +2,28 @@
 
 import asyncio
 import logging
-import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from typing import TypeVar
 
-from tapster.native.errors import OWN_FAULT, TapsterError
-from tapster.native.events import Done, Event, Progress, Text
+from starlette.concurrency import run_in_threadpool
+
+from tapster.native.errors import OWN_FAULT, PromptTooLong, RequestError, TapsterError
+from tapster.presets.building.page_text import expand_message
 from tapster.proxy.http.errors import HttpError
-from tapster.proxy.serving.batch import Batch
-from tapster.proxy.serving.completion import Completion
 from tapster.proxy.serving.service import Service
-from tapster.webui.chats import asking
-from tapster.webui.chats.asking import Action
-from tapster.webui.chats.records import Figures, Line, Swipe
-from tapster.webui.chats.store import ChatStore
+from tapster.webui.chats.asking import Action, Turn
+from tapster.webui.chats.cast import Cast
+from tapster.webui.chats.records import Line, Swipe
+from tapster.webui.chats.replying import RunningReply
+from tapster.webui.chats.store import ChatStore, NoSuchChat
 
 log = logging.getLogger(__name__)
 
-_SOURCE = "Chat page"
-# Until some model has told its own.
-_LARGE_CONTEXT = 2**17
-
-
-@dataclass
-class RunningReply:
-    action: Action
-    # Where the text goes. A new message has no id until its first token.
-    line_id: int | None = None
-    number: int = 0
-    swipe: Swipe = field(default_factory=lambda: Swipe(""))
-    began: float = field(default_factory=time.perf_counter)
-    first_token_seconds: float | None = None
-    progress: Progress | None = None
-    completion: Completion | None = None
-
-    @property
-    def is_writing(self) -> bool:
-        return self.first_token_seconds is not None
+Result = TypeVar("Result")
+# How far back a repeated send is recognised, and a group's last speaker is looked for.
+_LATEST = 40
 
 
 @dataclass(eq=False)
@@ -47,6 +31,8 @@ class Watcher:
     """What one page has not been sent yet. Changes merge, so a slow page builds no backlog."""
 
     lines: set[int] = field(default_factory=set)
+    # Whether anything but the messages has changed.
+    chat: bool = False
     woken: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -56,145 +42,160 @@ class Room:
         self.watchers: set[Watcher] = set()
         self.reply: RunningReply | None = None
         self.ended: RunningReply | None = None
-        self.error = ""
+        self.error = self.notice = ""
+        self.is_closed = False
+        # Held from looking at the chat until what follows from that has been written.
+        self._lock = asyncio.Lock()
         self._replying: asyncio.Task[None] | None = None
         self._warming: asyncio.Task[None] | None = None
         self._draft: str | None = None
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self.watchers or self.reply or (self._warming and not self._warming.done()))
+    def cast(self) -> Cast:
+        return Cast.of(self._store.chat(self.chat_id), self._store, self._service.library)
 
-    def announce(self, *line_ids: int) -> None:
+    def announce(self, *line_ids: int, chat: bool = False) -> None:
         for watcher in self.watchers:
             watcher.lines.update(line_ids)
+            watcher.chat |= chat
             watcher.woken.set()
 
-    def require_free(self, line_id: int | None = None) -> None:
+    def _require_free(self, line_id: int | None = None) -> None:
+        if self.is_closed:
+            raise NoSuchChat
         if self.reply and line_id in (None, self.reply.line_id):
             raise HttpError(409, "A reply is still being written. Wait for it, or press Stop.")
 
-    def send(self, text: str) -> None:
-        self.require_free()
-        if text:
-            self.announce(self._store.append(self.chat_id, Line("user", (Swipe(text),))))
-        self.begin("reply")
+    async def change_line(self, line_id: int, change: Callable[[Line], Result]) -> Result:
+        """`change` runs in a thread, with the message as it is now."""
+        async with self._lock:
+            self._require_free(line_id)
+            result = await run_in_threadpool(
+                lambda: change(self._store.lines.require(self.chat_id, line_id))
+            )
+            self.announce(line_id)
+            return result
 
-    def begin(self, action: Action) -> None:
-        self.require_free()
-        reply = RunningReply(action)
-        if action in ("swipe", "regenerate", "continue"):
-            last = next(iter(self._store.lines(self.chat_id, 1)), None)
-            if last is None or last.role != "assistant" or last.is_hidden:
-                reply.action = "reply"
-            else:
-                reply.line_id = last.id
-                reply.number = len(last.swipes) if action == "swipe" else last.chosen
-                reply.swipe = last.swipe if action == "continue" else reply.swipe
-        self.reply, self.ended, self.error, self._draft = reply, None, "", None
-        self._replying = asyncio.create_task(self._write(reply))
-        self._replying.add_done_callback(lambda _: self._end(reply))
+    async def send(self, text: str, receipt: str = "", speaker: str = "") -> None:
+        """A send that is repeated with its receipt does nothing."""
+        async with self._lock:
+            latest = await run_in_threadpool(self._store.lines.last, self.chat_id, _LATEST)
+            if receipt and any(line.receipt == receipt for line in latest):
+                return
+            self._require_free()
+            line, speakers = await run_in_threadpool(self._say, text, receipt, speaker, latest)
+            if line:
+                self.announce(line.id, chat=bool(line.picture_ids))
+            self._start([Turn("reply", character) for character in speakers])
+
+    def _say(
+        self, text: str, receipt: str, speaker: str, latest: list[Line]
+    ) -> tuple[Line | None, list[str]]:
+        cast, pictures = self.cast(), self._store.pictures.waiting(self.chat_id)
+        speakers = [speaker] if speaker else cast.next_speakers(text, latest)
+        if not (text or pictures):
+            return None, speakers
+        setup = cast.setup(cast.speaker(speakers[0]) if speakers else None)
+        if not cast.chat.is_story:
+            text, variables = expand_message(self._service.library, setup, text)
+            if variables != cast.chat.variables:
+                self._store.change(self.chat_id, lambda chat: replace(chat, variables=variables))
+        line = Line("user", (Swipe(text),), receipt=receipt, picture_ids=pictures)
+        return replace(line, id=self._store.lines.append(self.chat_id, line)), speakers
+
+    async def begin(self, action: Action, draft: str = "") -> None:
+        async with self._lock:
+            self._require_free()
+            self._start(*await run_in_threadpool(self._plan, action, draft))
+
+    def _plan(self, action: Action, draft: str) -> tuple[list[Turn], Line | None]:
+        cast, latest = self.cast(), self._store.lines.last(self.chat_id, _LATEST)
+        if action == "impersonate":
+            anyone = [profile.id for _, profile in cast.members]
+            return [Turn(action, next(iter(anyone), ""), draft)], None
+        if latest and latest[-1].role == "assistant" and not latest[-1].is_hidden:
+            return [Turn(action, cast.character_of(latest[-1]))], latest[-1]
+        said = latest[-1].swipe.text if latest else ""
+        return [Turn("reply", character) for character in cast.next_speakers(said, latest)], None
+
+    def _start(self, turns: list[Turn], last: Line | None = None) -> None:
+        self.ended, self.error, self._draft = None, "", None
+        self.notice = "" if turns else "Everyone is muted. Press a name to hear from them."
+        if turns:
+            self.reply = RunningReply(self.chat_id, turns[0], last, self._store, self._service)
+            self._replying = asyncio.create_task(self._write(turns[1:]))
         self.announce()
 
-    def stop(self) -> None:
-        if self.reply and self.reply.completion:
-            self.reply.completion.cancel()
-        elif self._replying:
-            self._replying.cancel()
+    async def _write(self, later: list[Turn]) -> None:
+        while reply := self.reply:
+            await self._run(reply)
+            self.reply, self.ended, reply.completion = None, reply, None
+            if later and not (reply.is_stopped or self.error):
+                turn = later.pop(0)
+                self.reply = RunningReply(self.chat_id, turn, None, self._store, self._service)
+            self.announce(*filter(None, [reply.line_id]))
 
-    async def close(self) -> None:
-        tasks = [task for task in (self._replying, self._warming) if task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _ask(self, action: Action, draft: str | None = None) -> Completion:
-        chat = self._store.chat(self.chat_id)
-        context = max(model.context or _LARGE_CONTEXT for model in self._service.model_states())
-        lines = self._store.backwards(chat.id)
-        if action in ("swipe", "regenerate"):
-            # The last message is the one to write again.
-            lines = islice(lines, 1, None)
-        if draft is not None:
-            # Counted as the sent message will be, so that both prompts begin alike.
-            lines = chain([Line("user", (Swipe(draft),), position=-1)], lines)
-        messages = asking.recent_messages(lines, context)
-        request = asking.build(
-            chat, messages, action, self._store.settings(), is_warmup=draft is not None
-        )
-        return await self._service.complete(Batch([request]), _SOURCE)
-
-    async def _write(self, reply: RunningReply) -> None:
+    async def _run(self, reply: RunningReply) -> None:
         try:
-            await self._service.wait_until_loaded()
-            reply.completion = completion = await self._ask(reply.action)
-            self.announce()
-            while item := await completion.next_event():
-                self._take(reply, item[1])
+            await reply.run(self.announce)
+        except PromptTooLong as error:
+            self.error = (
+                f"The character and the last message take {error.tokens:,} tokens, which leaves "
+                f"no room for a reply in a context of {error.context:,}. Shorten one of them, or "
+                "restart Tapster with a larger --ctx-size."
+            )
         except TapsterError as error:
             self.error = str(error)
         except Exception:
             log.exception("A reply on the chat page failed.")
             self.error = OWN_FAULT
-        finally:
-            if reply.completion:
-                reply.completion.cancel()
+        if not (reply.shown or reply.is_stopped or self.error):
+            is_continued = reply.turn.action == "continue"
+            who = reply.speaker or "The model"
+            self.notice = f"{who} had nothing to {'add' if is_continued else 'say'}."
+        elif reply.lacks_pictures:
+            self.notice = "This model sees no pictures, so it got only the text."
 
-    def _end(self, reply: RunningReply) -> None:
-        self.reply, self.ended = None, replace(reply, completion=None)
-        self.announce(*filter(None, [reply.line_id]))
+    def stop(self) -> None:
+        """In a group, also the turns that were to follow."""
+        if self.reply:
+            self.reply.stop()
 
-    def _take(self, reply: RunningReply, event: Event) -> None:
-        if isinstance(event, Progress):
-            reply.progress = event
-        elif isinstance(event, Text) and event.text:
-            field = "reasoning" if event.is_reasoning else "text"
-            reply.swipe = replace(
-                reply.swipe, figures=None, **{field: getattr(reply.swipe, field) + event.text}
-            )
-            self._save(reply)
-        elif isinstance(event, Done) and reply.is_writing:
-            reply.swipe = replace(reply.swipe, figures=Figures.of(event, reply.first_token_seconds))
-            self._save(reply)
-        elif isinstance(event, Done) and event.finish != "cancelled":
-            self.error = "The model ended its turn without writing anything. Try again."
+    def dismiss_suggestion(self) -> None:
+        if self.reply and self.reply.turn.action == "impersonate":
+            raise RequestError("The suggestion is still being written. Press Stop first.")
+        self.ended = None
         self.announce()
 
-    def _save(self, reply: RunningReply) -> None:
-        """Before it is shown, so that whatever was seen survives a crash."""
-        assert reply.completion
-        is_first, served = not reply.is_writing, reply.completion.replies[0]
-        reply.first_token_seconds = (served.first_token_at or time.perf_counter()) - reply.began
-        if reply.action == "impersonate":
-            return
-        if reply.line_id is None:
-            reply.line_id = self._store.append(self.chat_id, Line("assistant", (reply.swipe,)))
-        else:
-            self._store.choose(self.chat_id, reply.line_id, reply.number, reply.swipe)
-        if is_first:
-            lore = [
-                (entry.comment or ", ".join(entry.keys), entry.content) for entry in served.lore
-            ]
-            self._store.save_inspection(reply.line_id, reply.number, served.prompt_text, lore)
-            self.announce(reply.line_id)
+    async def close(self) -> None:
+        """Nothing is written or asked for afterwards."""
+        async with self._lock:
+            self.is_closed = True
+            self.stop()
+            if self._warming:
+                self._warming.cancel()
+            tasks = [task for task in (self._replying, self._warming) if task]
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     def warm_cache(self, draft: str) -> None:
         """Evaluates the chat with this draft, once the last draft is through."""
         self._draft = draft
-        if not self._warming or self._warming.done():
+        if not self.is_closed and (not self._warming or self._warming.done()):
             self._warming = asyncio.create_task(self._warm_cache())
 
     async def _warm_cache(self) -> None:
-        await self._service.wait_until_loaded()
         while self._draft is not None and not self.reply:
             draft, self._draft = self._draft, None
             # Whatever is wrong will be shown when the message is sent.
             with suppress(TapsterError):
-                completion = await self._ask("reply", draft)
-                try:
-                    await completion.finished.wait()
-                finally:
-                    completion.cancel()
+                if (turn := await run_in_threadpool(self._warm_up, draft)) and not self.reply:
+                    reply = RunningReply(self.chat_id, turn, None, self._store, self._service)
+                    await reply.run(lambda: None)
+
+    def _warm_up(self, draft: str) -> Turn | None:
+        cast = self.cast()
+        latest = self._store.lines.last(self.chat_id, _LATEST) if cast.chat.members else []
+        speakers = cast.next_speakers(draft, latest)
+        return Turn("reply", speakers[0], draft, is_warmup=True) if speakers else None
 
 
 class Rooms:
@@ -202,13 +203,33 @@ class Rooms:
         self._store, self._service = store, service
         self._open: dict[str, Room] = {}
 
-    def __getitem__(self, chat_id: str) -> Room:
-        """Use it before awaiting anything: an idle room is dropped when another is asked for."""
-        self._store.chat(chat_id)
-        self._open = {
-            key: room for key, room in self._open.items() if key == chat_id or not room.is_idle
-        }
+    async def of(self, chat_id: str) -> Room:
+        if chat_id not in self._open:
+            await run_in_threadpool(self._store.chat, chat_id)
         return self._open.setdefault(chat_id, Room(chat_id, self._store, self._service))
+
+    def announce_all(self) -> None:
+        """After a change to a character or a persona, which any chat may show."""
+        for room in self._open.values():
+            room.announce(chat=True)
+
+    async def delete(self, chat_id: str) -> None:
+        """From the file, from every open page, and from the cache."""
+        room = await self.of(chat_id)
+        chat = await run_in_threadpool(self._store.chat, chat_id)
+        await room.close()
+        try:
+            await self._service.forget(chat.cache_owner)
+            await run_in_threadpool(self._store.delete, chat_id)
+        except BaseException:
+            room.is_closed = False
+            raise
+        self._open.pop(chat_id, None)
+        room.announce(chat=True)
+
+    async def delete_leftovers(self) -> None:
+        for chat in await run_in_threadpool(self._store.leftovers):
+            await run_in_threadpool(self._store.delete, chat.id)
 
     async def close(self) -> None:
         await asyncio.gather(*(room.close() for room in self._open.values()))

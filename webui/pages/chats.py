@@ -1,106 +1,94 @@
-"""Whole chats: starting, opening, importing, exporting and deleting them."""
+"""Whole chats: starting, opening, branching, exporting and deleting them."""
 
-import asyncio
-import time
 from dataclasses import replace
-from pathlib import Path
-from urllib.parse import quote
+from functools import partial
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 
 from tapster.native.errors import RequestError
-from tapster.presets.building.macros import expand
-from tapster.presets.files.names import file_stem
-from tapster.proxy.serving.service import Service
-from tapster.webui import people
-from tapster.webui.chats import jsonl
-from tapster.webui.chats.records import Chat, Line, Swipe
-from tapster.webui.chats.room import Rooms
-from tapster.webui.chats.store import ChatStore
-from tapster.webui.pages.view import Views
-from tapster.webui.posted import posted, uploaded
-from tapster.webui.rendering import HEADERS, go_to, page
+from tapster.presets.files import roster
+from tapster.webui.chats import exporting, starting
+from tapster.webui.chats.records import Chat
+from tapster.webui.pages.base import Pages
+from tapster.webui.pages.characters import go_to_character
+from tapster.webui.pages.chat_settings import (
+    TURN_ORDERS,
+    settings_form,
+    turn_order_in,
+    with_speakers,
+)
+from tapster.webui.pages.view import Gap, View
+from tapster.webui.posted import Posted, form_route, new_id
+from tapster.webui.rendering import download, go_to, page
+
+_CHAT = "/ui/chats/{chat}"
+_EXPORTS = {"text": exporting.as_text, "group": exporting.as_group}
 
 
-class ChatPages:
-    def __init__(self, service: Service, store: ChatStore, rooms: Rooms, views: Views) -> None:
-        self._service, self._store, self._rooms, self._views = service, store, rooms, views
-        self.routes = [
-            Route("/ui/characters/{stem}/chats", self._new, methods=["POST"]),
-            Route("/ui/characters/{stem}/import", self._import, methods=["POST"]),
-            Route("/ui/chats/{chat}", self._open),
-            Route("/ui/chats/{chat}/earlier/{before:int}", self._earlier),
-            Route("/ui/chats/{chat}/export", self._export),
-            Route("/ui/chats/{chat}/settings", self._save_settings, methods=["POST"]),
-            Route("/ui/chats/{chat}/delete", self._delete, methods=["POST"]),
+class ChatPages(Pages):
+    def routes(self) -> list[BaseRoute]:
+        return [
+            form_route("/ui/characters/{character}/chats", self._new),
+            form_route("/ui/new-chat", partial(self._new_plain, is_story=False)),
+            form_route("/ui/new-story", partial(self._new_plain, is_story=True)),
+            Route("/ui/new-group", self._group_form),
+            form_route("/ui/new-group", self._new_group),
+            Route(_CHAT, self._open),
+            Route(f"{_CHAT}/between/{{first:int}}/{{before:int}}", self._between),
+            Route(f"{_CHAT}/export", self._export),
+            form_route(f"{_CHAT}/messages/{{line:int}}/branch", self._branch),
+            form_route(f"{_CHAT}/delete", self._delete),
         ]
 
-    async def _new(self, request: Request) -> Response:
-        person = people.person(self._service.library, request.path_params["stem"])
-        settings, card = self._store.settings(), person.card
-        values = person.names(settings) | {"persona": settings.get("persona", "")}
-        greetings = tuple(
-            Swipe(expand(text, values))
-            for text in (card.first_mes, *card.alternate_greetings)
-            if text
-        )
-        lines = [Line("assistant", greetings, sent=time.time())] if greetings else []
-        chat = self._store.create(Chat(person.stem, time.strftime("Chat of %d %B")), lines)
+    def _start(self, request: Request, chat: Chat) -> Response:
+        chat = starting.start(self.store, self.library, replace(chat, id=new_id(request)))
         return go_to(f"/ui/chats/{chat.id}")
 
-    async def _import(self, request: Request) -> Response:
-        person = people.person(self._service.library, request.path_params["stem"])
-        async with uploaded(request) as form:
-            if not (files := form.files("file")):
-                raise RequestError("Choose a .jsonl file first.")
-            name, file = files[0]
-            chat, lines = await asyncio.to_thread(
-                lambda: jsonl.read_chat(file.read(), person.stem, Path(name).stem)
-            )
-        return go_to(f"/ui/chats/{self._store.create(chat, lines).id}")
+    def _new(self, request: Request, _: Posted) -> Response:
+        person = self.person(request)
+        return self._start(request, Chat(person.id, character_name=person.char))
+
+    def _new_plain(self, request: Request, _: Posted, *, is_story: bool) -> Response:
+        return self._start(request, Chat(is_story=is_story))
+
+    def _group_form(self, _: Request) -> Response:
+        return page("group_form", people=roster.everyone(self.library), turn_orders=TURN_ORDERS)
+
+    def _new_group(self, request: Request, form: Posted) -> Response:
+        chat = Chat(title=form.text("title"), turn_order=turn_order_in(form.text("turn_order")))
+        chat = with_speakers(chat, form.texts("members"), roster.everyone(self.library))
+        if not chat.members:
+            raise RequestError("Tick at least two characters.")
+        return self._start(request, chat)
+
+    def _branch(self, request: Request, _: Posted) -> Response:
+        chat = self.store.chat(request.path_params["chat"])
+        last = self.store.lines.require(chat.id, request.path_params["line"])
+        return go_to(f"/ui/chats/{starting.branch(self.store, chat, last, new_id(request)).id}")
 
     async def _open(self, request: Request) -> Response:
-        view = self._views.of(request.path_params["chat"])
-        return page(
-            "chat",
-            view=view,
-            models=[model.name for model in self._service.model_states()],
-            **view.page_of_lines(),
-        )
+        at = request.query_params.get("at", "")
+        line_id = int(at[:18]) if at.isdecimal() else 0
+        return await run_in_threadpool(self._whole_page, await self.view(request), line_id)
 
-    async def _earlier(self, request: Request) -> Response:
-        view = self._views.of(request.path_params["chat"])
-        return page("lines", view=view, **view.page_of_lines(request.path_params["before"]))
+    def _whole_page(self, view: View, line_id: int) -> Response:
+        settings = settings_form(view, self.model_names())
+        return page("chat", view=view, shown=view.latest_and(line_id), settings=settings)
+
+    async def _between(self, request: Request) -> Response:
+        view = await self.view(request)
+        gap = Gap(request.path_params["first"], request.path_params["before"])
+        return await run_in_threadpool(lambda: page("lines", view=view, shown=view.within(gap)))
 
     async def _export(self, request: Request) -> Response:
-        view = self._views.of(request.path_params["chat"])
-        data = await asyncio.to_thread(
-            jsonl.write_chat, view.chat, self._store.lines(view.chat.id), view.names
-        )
-        name = quote(file_stem(f"{view.person.name} {view.chat.title}"))
-        saved_as = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}.jsonl"}
-        return Response(data, headers=HEADERS | saved_as, media_type="application/jsonl")
+        export = _EXPORTS.get(request.query_params.get("as", ""), exporting.as_jsonl)
+        view = await self.view(request)
+        return download(await run_in_threadpool(export, self.store, view.cast))
 
-    async def _save_settings(self, request: Request) -> Response:
-        form = await posted(request)
-        chat = self._store.chat(request.path_params["chat"])
-        depth = form.number("note_depth", "The depth") or 0
-        if not (isinstance(depth, int) and 0 <= depth <= jsonl.MOST_NOTE_DEPTH):
-            raise RequestError(
-                f"The depth must be a whole number from 0 to {jsonl.MOST_NOTE_DEPTH:,}."
-            )
-        title, model, note = form.text("title") or chat.title, form.text("model"), form.text("note")
-        self._store.update(replace(chat, title=title, model=model, note=note, note_depth=depth))
-        return go_to(f"/ui/chats/{chat.id}")
-
-    async def _delete(self, request: Request) -> Response:
-        chat = self._store.chat(request.path_params["chat"])
-        room = self._rooms[chat.id]
-        self._store.delete(chat.id)
-        await room.close()
-        room.announce()
-        await self._service.forget(chat.cache_owner)
-        is_known = chat.character in self._service.library.characters.paths()
-        return go_to(f"/ui/characters/{chat.character}" if is_known else "/")
+    async def _delete(self, request: Request, _: Posted) -> Response:
+        cast = (await self.view(request)).cast
+        await self.rooms.delete(cast.chat.id)
+        return go_to_character(cast.host.id) if cast.host else go_to("/")

@@ -1,99 +1,143 @@
 """What is done inside a chat. Each change reaches every open page through its socket."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import BaseRoute, Route
 
+from tapster.presets.managing.versions import changed_fields, version_of
 from tapster.proxy.http.errors import HttpError
 from tapster.webui.chats.asking import Action
 from tapster.webui.chats.records import Line
-from tapster.webui.chats.room import Room, Rooms
-from tapster.webui.chats.store import ChatStore
-from tapster.webui.pages.view import Views
-from tapster.webui.posted import posted
-from tapster.webui.rendering import done, page
+from tapster.webui.limits import MOST_UPLOAD_BYTES
+from tapster.webui.pages.base import Pages
+from tapster.webui.posted import Posted, form_route
+from tapster.webui.rendering import HEADERS, done, page
 
 _CHAT = "/ui/chats/{chat}"
 _LINE = _CHAT + "/messages/{line:int}"
+_EDIT = _LINE + "/edit/{number:int}"
+_PICTURE = _CHAT + "/pictures/{picture:int}"
 _ACTIONS: tuple[Action, ...] = ("regenerate", "continue", "impersonate")
 
 
-class MessagePages:
-    def __init__(self, store: ChatStore, rooms: Rooms, views: Views) -> None:
-        self._store, self._rooms, self._views = store, rooms, views
-        writes: dict[str, Callable[[Request], Awaitable[Response]]] = {
-            f"{_CHAT}/send": self._send,
-            f"{_CHAT}/stop": self._stop,
-            **{f"{_CHAT}/{action}": partial(self._begin, action=action) for action in _ACTIONS},
-            f"{_LINE}/edit": self._save,
-            f"{_LINE}/delete": self._delete,
-            f"{_LINE}/previous": partial(self._swipe, step=-1),
-            f"{_LINE}/next": partial(self._swipe, step=1),
-        }
-        self.routes = [
-            Route(_LINE, partial(self._show, template="line")),
-            Route(f"{_LINE}/edit", partial(self._show, template="line_form")),
+class MessagePages(Pages):
+    def routes(self) -> list[BaseRoute]:
+        return [
+            form_route(f"{_CHAT}/send", self._send),
+            form_route(f"{_CHAT}/stop", self._stop),
+            form_route(f"{_CHAT}/dismiss", self._dismiss),
+            *(form_route(f"{_CHAT}/{act}", partial(self._begin, action=act)) for act in _ACTIONS),
+            Route(_LINE, self._show),
             Route(f"{_LINE}/prompt", self._inspect),
-            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in writes.items()),
+            Route(_EDIT, self._editor),
+            form_route(_EDIT, self._save),
+            form_route(f"{_LINE}/delete", self._delete),
+            form_route(f"{_LINE}/show/{{number:int}}", self._swipe),
+            form_route(f"{_CHAT}/pictures", self._attach, MOST_UPLOAD_BYTES),
+            Route(_PICTURE, self._picture),
+            form_route(f"{_PICTURE}/delete", self._delete_picture),
         ]
 
-    def _room(self, request: Request) -> Room:
-        return self._rooms[request.path_params["chat"]]
+    def _find(self, request: Request) -> Line | None:
+        return self.store.lines.find(request.path_params["chat"], request.path_params["line"])
 
-    def _line(self, request: Request) -> Line:
-        if line := self._store.line(request.path_params["chat"], request.path_params["line"]):
-            return line
-        raise HttpError(404, "That message has been deleted.")
-
-    async def _send(self, request: Request) -> Response:
-        text = (await posted(request)).text("text")
-        self._room(request).send(text)
+    async def _send(self, request: Request, form: Posted) -> Response:
+        room = await self.room(request)
+        await room.send(form.text("text"), form.text("receipt")[:64], form.text("speaker"))
         return done()
 
-    async def _stop(self, request: Request) -> Response:
-        self._room(request).stop()
+    async def _stop(self, request: Request, _: Posted) -> Response:
+        (await self.room(request)).stop()
         return done()
 
-    async def _begin(self, request: Request, *, action: Action) -> Response:
-        self._room(request).begin(action)
+    async def _dismiss(self, request: Request, _: Posted) -> Response:
+        (await self.room(request)).dismiss_suggestion()
         return done()
 
-    async def _show(self, request: Request, *, template: str) -> Response:
-        return page(
-            template, view=self._views.of(request.path_params["chat"]), line=self._line(request)
-        )
+    async def _begin(self, request: Request, form: Posted, *, action: Action) -> Response:
+        await (await self.room(request)).begin(action, form.text("text"))
+        return done()
 
-    async def _inspect(self, request: Request) -> Response:
-        line = self._line(request)
-        prompt, lore = self._store.inspection(line) or (None, None)
+    async def _show(self, request: Request) -> Response:
+        view = await self.view(request)
+        if line := await run_in_threadpool(self._find, request):
+            return await run_in_threadpool(page, "line", view=view, line=line)
+        return HTMLResponse("", headers=HEADERS)
+
+    def _inspect(self, request: Request) -> Response:
+        line = self.store.lines.require(request.path_params["chat"], request.path_params["line"])
+        prompt, lore = self.store.lines.inspection(line) or (None, None)
         return page("inspector", figures=line.swipe.figures, prompt=prompt, lore=lore)
 
-    async def _save(self, request: Request) -> Response:
-        text = (await posted(request)).text("text")
-        room, line = self._room(request), self._line(request)
-        room.require_free(line.id)
-        self._store.choose(room.chat_id, line.id, line.chosen, replace(line.swipe, text=text))
-        room.announce(line.id)
-        return await self._show(request, template="line")
+    async def _editor(self, request: Request) -> Response:
+        """A deleted message has one too, for the text that was being typed into it."""
+        view, line = await self.view(request), await run_in_threadpool(self._find, request)
+        line_id, number = request.path_params["line"], request.path_params["number"]
+        text = line.swipes[_existing(line, number)].text if line else ""
+        values = {"line": line, "line_id": line_id, "number": number, "text": text}
+        version = version_of({"text": text})
+        return await run_in_threadpool(page, "line_form", view=view, version=version, **values)
 
-    async def _delete(self, request: Request) -> Response:
-        room, line = self._room(request), self._line(request)
-        room.require_free(line.id)
-        self._store.delete_line(room.chat_id, line.id)
-        room.announce(line.id)
+    async def _save(self, request: Request, form: Posted) -> Response:
+        view, text = await self.view(request), form.text("text")
+
+        def save(line: Line) -> None:
+            number = _existing(line, request.path_params["number"])
+            old, labels = line.swipes[number], {"text": "This message"}
+            if changed_fields(form.text("version"), {"text": old.text}, {"text": text}, labels):
+                # The space before a story's passage joins it to the last.
+                space = old.text.removesuffix(old.text.lstrip()) if view.chat.is_story else ""
+                swipe = replace(old, text=space + text)
+                self.store.lines.choose(view.chat.id, line.id, number, swipe)
+
+        await view.room.change_line(request.path_params["line"], save)
+        return await self._show(request)
+
+    async def _delete(self, request: Request, _: Posted) -> Response:
+        room = await self.room(request)
+        delete = partial(self.store.lines.delete, room.chat_id)
+        await room.change_line(request.path_params["line"], delete)
         return done()
 
-    async def _swipe(self, request: Request, *, step: int) -> Response:
-        room, line = self._room(request), self._line(request)
-        room.require_free(line.id)
-        number = line.chosen + step
-        if number == len(line.swipes) and self._store.lines(room.chat_id, 1)[0].id == line.id:
-            room.begin("swipe")
-        elif 0 <= number < len(line.swipes):
-            self._store.choose(room.chat_id, line.id, number)
-            room.announce(line.id)
+    async def _swipe(self, request: Request, _: Posted) -> Response:
+        """The version after the last message's last is a new one."""
+        room, number = await self.room(request), request.path_params["number"]
+
+        def choose(line: Line) -> bool:
+            if number < len(line.swipes):
+                self.store.lines.choose(room.chat_id, line.id, number)
+                return False
+            return self.store.lines.last(room.chat_id, 1)[0].id == line.id
+
+        if await room.change_line(request.path_params["line"], choose):
+            await room.begin("swipe")
         return done()
+
+    async def _attach(self, request: Request, form: Posted) -> Response:
+        room = await self.room(request)
+        try:
+            for _, file in form.files("pictures"):
+                await run_in_threadpool(self.store.pictures.add, room.chat_id, file)
+        finally:
+            room.announce(chat=True)
+        return done()
+
+    def _picture(self, request: Request) -> Response:
+        jpeg = self.store.pictures.jpeg(request.path_params["chat"], request.path_params["picture"])
+        return Response(jpeg, headers=HEADERS, media_type="image/jpeg")
+
+    async def _delete_picture(self, request: Request, _: Posted) -> Response:
+        room, picture_id = await self.room(request), request.path_params["picture"]
+        line_id = await run_in_threadpool(self.store.pictures.delete, room.chat_id, picture_id)
+        room.announce(*filter(None, [line_id]), chat=True)
+        return done()
+
+
+def _existing(line: Line, number: int) -> int:
+    if number >= len(line.swipes):
+        raise HttpError(404, "That message has no such version.")
+    return number

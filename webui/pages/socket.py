@@ -4,50 +4,101 @@ import asyncio
 import json
 from contextlib import suppress
 
-from starlette.routing import WebSocketRoute
+from starlette.concurrency import run_in_threadpool
+from starlette.routing import BaseRoute, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from tapster.native.errors import TapsterError
+from tapster.webui.chats.records import Line
 from tapster.webui.chats.room import Room, Watcher
-from tapster.webui.pages.view import View, Views
+from tapster.webui.chats.store import NoSuchChat
+from tapster.webui.pages.base import Pages
+from tapster.webui.pages.view import View
 from tapster.webui.posted import tidy
 from tapster.webui.rendering import render
 
-# Tokens that come faster than this are shown together.
-_FRAME_SECONDS = 0.04
 # Nothing announces how far a model has loaded.
 _LOADING_POLL_SECONDS = 0.25
 _POLICY_VIOLATION = 1008
 
 
-def socket_route(views: Views) -> WebSocketRoute:
-    async def endpoint(socket: WebSocket) -> None:
+class _Screen:
+    """What one page shows, and the fragments that bring it up to date. Used in a thread."""
+
+    def __init__(self, seen: str) -> None:
+        self._seen = seen
+        self._newest: int | None = None
+        self._live = self._frame = ""
+
+    def fragments(self, view: View, changed: set[int], *, is_new_cast: bool) -> str:
+        fragments = []
+        if self._newest is None:
+            shown = view.latest()
+            ids = [line.id for line in shown if isinstance(line, Line)]
+            self._newest = max(ids, default=0)
+            # A page that has missed a change gets its latest messages anew.
+            if self._seen != str(view.store.chat(view.chat.id).updated):
+                fragments.append(render("log", view=view, shown=shown))
+            # A reply's last state comes with no change to the chat.
+            changed = changed | set(ids[-1:])
+        if is_new_cast and (frame := render("chat_changed", view=view)) != self._frame:
+            self._frame = frame
+            fragments.append(frame)
+        for line_id in sorted(changed):
+            line, is_new = view.store.lines.find(view.chat.id, line_id), line_id > self._newest
+            if line or not is_new:
+                change = render("change", view=view, line_id=line_id, line=line, is_new=is_new)
+                fragments.append(change)
+                self._newest = max(self._newest, line_id)
+        if (live := render("live", view=view)) != self._live:
+            self._live = live
+            fragments.append(live)
+        return "".join(fragments)
+
+
+class SocketPages(Pages):
+    def routes(self) -> list[BaseRoute]:
+        return [WebSocketRoute("/ui/chats/{chat}/socket", self._endpoint)]
+
+    async def _endpoint(self, socket: WebSocket) -> None:
         await socket.accept()
         with suppress(WebSocketDisconnect):
             try:
-                await _serve(socket, views)
+                await self._serve(socket, await self.room(socket))
             except TapsterError as error:
-                await socket.send_text(render("alert", message=str(error)))
+                name = "deleted" if isinstance(error, NoSuchChat) else "alert"
+                await socket.send_text(await run_in_threadpool(render, name, message=str(error)))
                 await socket.close(_POLICY_VIOLATION)
 
-    return WebSocketRoute("/ui/chats/{chat}/socket", endpoint)
+    async def _serve(self, socket: WebSocket, room: Room) -> None:
+        watcher = Watcher()
+        room.watchers.add(watcher)
+        room.warm_cache("")
+        works = (_listen(socket, room), self._tell(socket, room, watcher))
+        tasks = list(map(asyncio.create_task, works))
+        try:
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+        finally:
+            room.watchers.discard(watcher)
+            for task in tasks:
+                task.cancel()
 
-
-async def _serve(socket: WebSocket, views: Views) -> None:
-    view, watcher = views.of(socket.path_params["chat"]), Watcher()
-    view.room.watchers.add(watcher)
-    view.room.warm_cache("")
-    tasks = [
-        asyncio.create_task(work)
-        for work in (_listen(socket, view.room), _tell(socket, view, watcher))
-    ]
-    try:
-        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-            task.result()
-    finally:
-        view.room.watchers.discard(watcher)
-        for task in tasks:
-            task.cancel()
+    async def _tell(self, socket: WebSocket, room: Room, watcher: Watcher) -> None:
+        screen, cast = _Screen(socket.query_params.get("seen", "")), None
+        while True:
+            watcher.woken.clear()
+            is_new_cast, watcher.chat = watcher.chat or cast is None, False
+            if cast is None or is_new_cast:
+                cast = await run_in_threadpool(room.cast)
+            changed, watcher.lines = watcher.lines, set()
+            view = View.of(room, cast, self.store, self.service)
+            text = await run_in_threadpool(screen.fragments, view, changed, is_new_cast=is_new_cast)
+            if text:
+                await socket.send_text(text)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOADING_POLL_SECONDS if view.activity else None):
+                    await watcher.woken.wait()
 
 
 async def _listen(socket: WebSocket, room: Room) -> None:
@@ -57,37 +108,3 @@ async def _listen(socket: WebSocket, room: Room) -> None:
             match json.loads(message.get("text") or ""):
                 case {"text": str(draft)}:
                     room.warm_cache(tidy(draft))
-
-
-async def _tell(socket: WebSocket, view: View, watcher: Watcher) -> None:
-    store, chat_id = view.store, view.chat.id
-    latest = view.page_of_lines()
-    newest = max((line.id for line in latest["lines"]), default=0)
-    # A page that has missed a change gets its latest messages anew.
-    is_stale = socket.query_params.get("seen") != str(store.chat(chat_id).updated)
-    fragments = [render("log", view=view, **latest)] if is_stale else []
-    # A reply's last state comes with no change to the chat.
-    watcher.lines.update(line.id for line in latest["lines"][-1:])
-    sent = ""
-    while True:
-        watcher.woken.clear()
-        store.chat(chat_id)
-        changed, watcher.lines = sorted(watcher.lines), set()
-        for line_id in changed:
-            line = store.line(chat_id, line_id)
-            if line or line_id <= newest:
-                fragments.append(
-                    render("change", view=view, line_id=line_id, line=line, is_new=line_id > newest)
-                )
-                newest = max(newest, line_id)
-        if (live := render("live", view=view)) != sent:
-            fragments.append(sent := live)
-        if fragments:
-            await socket.send_text("".join(fragments))
-            fragments = []
-        activity = view.activity
-        if view.room.reply and view.room.reply.is_writing:
-            await asyncio.sleep(_FRAME_SECONDS)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LOADING_POLL_SECONDS if activity else None):
-                await watcher.woken.wait()

@@ -1,26 +1,26 @@
 """The status page: the models, the queue, the cache and what recent requests cost."""
 
 import psutil
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 
 from tapster.proxy.http.errors import HttpError
-from tapster.proxy.serving.service import Service
 from tapster.webui.chats.records import Figures
+from tapster.webui.pages.base import Pages
 from tapster.webui.rendering import page
 
 
-class StatusPages:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self.routes = [
+class StatusPages(Pages):
+    def routes(self) -> list[BaseRoute]:
+        return [
             Route("/ui/status", self._status),
             Route("/ui/status/prompts/{number:int}", self._prompt),
         ]
 
     async def _status(self, request: Request) -> Response:
-        service, memory = self._service, psutil.virtual_memory()
+        service, memory = self.service, psutil.virtual_memory()
         models = await service.model_statuses()
         recent = [
             (record, record.done and Figures.of(record.done, record.first_token_seconds))
@@ -33,7 +33,8 @@ class StatusPages:
             "Free memory": f"{memory.available >> 20:,} of {memory.total >> 20:,} MiB",
         }
         template = "status_figures" if "hx-request" in request.headers else "status"
-        return page(
+        return await run_in_threadpool(
+            page,
             template,
             models=models,
             recent=recent,
@@ -41,8 +42,8 @@ class StatusPages:
             url=str(request.base_url).rstrip("/"),
         )
 
-    async def _prompt(self, request: Request) -> Response:
-        for record in self._service.history.recent:
+    def _prompt(self, request: Request) -> Response:
+        for record in list(self.service.history.recent):
             if record.number == request.path_params["number"] and record.prompt is not None:
                 figures = record.done and Figures.of(record.done, record.first_token_seconds)
                 return page("inspector", figures=figures, prompt=record.prompt, lore=None)

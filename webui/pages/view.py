@@ -1,12 +1,14 @@
 """What the templates are told of an open chat."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 from tapster.proxy.serving.service import Service
-from tapster.webui import people
-from tapster.webui.chats.records import Chat
-from tapster.webui.chats.room import Room, Rooms
+from tapster.webui.chats.cast import Cast
+from tapster.webui.chats.lines import END
+from tapster.webui.chats.records import Chat, Line
+from tapster.webui.chats.replying import RunningReply
+from tapster.webui.chats.room import Room
 from tapster.webui.chats.store import ChatStore
 
 LINES_SHOWN = 40
@@ -21,47 +23,78 @@ class Activity:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """The positions of messages that are not shown yet."""
+
+    first: int
+    before: int
+
+
+def _activity(reply: RunningReply | None, service: Service) -> Activity | None:
+    if reply is None or reply.completion is None:
+        for model in service.model_states():
+            if model.is_loading:
+                return Activity(f"Loading {model.name}", share=model.loaded_share)
+    if reply is None:
+        return None
+    if reply.shown or (reply.progress and reply.progress.processed >= reply.progress.total):
+        is_thinking = reply.shown and not reply.shown.text
+        doing = "thinking" if is_thinking else "writing"
+        is_named = reply.speaker and reply.turn.action != "impersonate"
+        return Activity(f"{reply.speaker} is {doing}" if is_named else doing.title(), is_wait=False)
+    if progress := reply.progress:
+        label = f"Reading the prompt: {progress.processed:,} of {progress.total:,} tokens"
+        return Activity(label, share=progress.processed / max(1, progress.total))
+    return Activity("Waiting for the model")
+
+
+@dataclass(frozen=True)
 class View:
-    chat: Chat
-    person: people.Person
-    names: dict[str, str]
+    """Made on the event loop, and then read in a thread."""
+
     room: Room
+    cast: Cast
     store: ChatStore
-    service: Service
+    reply: RunningReply | None
+    ended: RunningReply | None
+    activity: Activity | None
+
+    @classmethod
+    def of(cls, room: Room, cast: Cast, store: ChatStore, service: Service) -> Self:
+        return cls(room, cast, store, room.reply, room.ended, _activity(room.reply, service))
+
+    @property
+    def chat(self) -> Chat:
+        return self.cast.chat
 
     @property
     def url(self) -> str:
         return f"/ui/chats/{self.chat.id}"
 
     @property
-    def activity(self) -> Activity | None:
-        reply = self.room.reply
-        if reply is None or reply.completion is None:
-            for model in self.service.model_states():
-                if model.is_loading:
-                    return Activity(f"Loading {model.name}", share=model.loaded_share)
-        if reply is None:
-            return None
-        if reply.is_writing or (
-            reply.progress and reply.progress.processed >= reply.progress.total
-        ):
-            return Activity("Writing", is_wait=False)
-        if progress := reply.progress:
-            label = f"Reading the prompt: {progress.processed:,} of {progress.total:,} tokens"
-            return Activity(label, share=progress.processed / max(1, progress.total))
-        return Activity("Waiting for the model")
+    def waiting_pictures(self) -> tuple[int, ...]:
+        return self.store.pictures.waiting(self.chat.id)
 
-    def page_of_lines(self, before: int = 2**62) -> dict[str, Any]:
-        lines = self.store.lines(self.chat.id, LINES_SHOWN + 1, min(before, 2**62))
-        return {"lines": lines[-LINES_SHOWN:], "has_earlier": len(lines) > LINES_SHOWN}
+    def latest(self, before: int = END) -> list[Line | Gap]:
+        lines = self.store.lines.last(self.chat.id, LINES_SHOWN + 1, before)
+        if len(lines) <= LINES_SHOWN:
+            return [*lines]
+        return [Gap(0, lines[1].position), *lines[1:]]
 
+    def within(self, gap: Gap) -> list[Line | Gap]:
+        """A gap at the chat's start is filled from its end, and any other from its start."""
+        if not gap.first:
+            return self.latest(gap.before)
+        lines = self.store.lines.first(self.chat.id, LINES_SHOWN + 1, gap.first - 1)
+        lines = [line for line in lines if line.position < gap.before]
+        if len(lines) <= LINES_SHOWN:
+            return [*lines]
+        return [*lines[:-1], Gap(lines[-1].position, gap.before)]
 
-class Views:
-    def __init__(self, service: Service, store: ChatStore, rooms: Rooms) -> None:
-        self._service, self._store, self._rooms = service, store, rooms
-
-    def of(self, chat_id: str) -> View:
-        chat = self._store.chat(chat_id)
-        person = people.person_or_stand_in(self._service.library, chat.character)
-        names = person.names(self._store.settings())
-        return View(chat, person, names, self._rooms[chat_id], self._store, self._service)
+    def latest_and(self, line_id: int) -> list[Line | Gap]:
+        """The latest messages, and those around this one."""
+        latest, line = self.latest(), self.store.lines.find(self.chat.id, line_id)
+        if not (line and isinstance(gap := latest[0], Gap) and line.position < gap.before):
+            return latest
+        after = Gap(line.position + 1, gap.before)
+        return [*self.latest(after.first), *self.within(after), *latest[1:]]

@@ -1,79 +1,59 @@
-// The chat: keys, the draft, and focus across the server's swaps.
+// The messages: edits, focus and open folds across the server's swaps, and the keys.
 "use strict";
 
-const draft = byId("draft");
-const draftKey = `draft ${location.pathname}`;
 const RECONNECTING = "The connection to Tapster is lost. Trying again.";
-const isBusy = () => Boolean(byId("activity").dataset.busy);
-let restTimer, sentText, focused, impersonation;
+let focused, editors = [], openFolds = [];
 
 htmx.config.wsReconnectDelay = (tries) => Math.min(250 * 2 ** tries, 3000);
 
-function keepDraft() {
-  if (draft.value) localStorage.setItem(draftKey, draft.value);
-  else localStorage.removeItem(draftKey);
-}
-
-function setDraft(text) {
-  draft.value = text;
-  keepDraft();
-}
-
-draft.value ||= localStorage.getItem(draftKey) ?? "";
-draft.addEventListener("input", () => {
-  keepDraft();
-  // The throttle sends the first keystroke of a burst; this sends the last.
-  clearTimeout(restTimer);
-  restTimer = setTimeout(() => htmx.trigger(draft, "rest"), 150);
-});
-
-on("htmx:beforeRequest", ({ detail }) => {
-  if (detail.elt.id === "composer") sentText = draft.value;
-  if (detail.elt.id === "impersonate") {
-    impersonation = { before: draft.value, olderRun: byId("activity").dataset.run };
+// An edit's key is the address of its form, so an edit that was left open can be opened again.
+addEventListener("load", async () => {
+  for (const key of kept.keys(`${chatKey}messages/`).filter(kept.read)) {
+    const line = byId(`m${key.split("/")[5]}`);
+    const swap = line?.matches("article") ? "outerHTML" : "beforeend";
+    await htmx.ajax("GET", key, { target: swap === "outerHTML" ? line : byId("strays"), swap });
   }
-});
-on("htmx:afterRequest", ({ detail }) => {
-  if (detail.elt.id === "impersonate" && !detail.successful) impersonation = undefined;
-  if (detail.elt.id !== "composer" || !detail.successful) return;
-  clearTimeout(restTimer);
-  if (draft.value.startsWith(sentText)) setDraft(draft.value.slice(sentText.length));
-  document.querySelector(".scroller").scrollTop = 0;
-  draft.focus();
+  document.querySelector(".line:target")?.scrollIntoView({ block: "center" });
 });
 
-function noteFocus() {
+function beforeSwap() {
   const element = document.activeElement;
   focused = { element, id: element.closest("[data-returns-to]")?.dataset.returnsTo ?? element.id };
+  openFolds = all(".thought[open]").map((fold) => fold.id);
 }
 
-function restoreFocus() {
-  if (!focused || focused.element === document.body || focused.element.checkVisibility()) return;
-  const next = document.querySelector(".editing textarea") ?? byId(focused.id);
-  (next?.checkVisibility() ? next : draft).focus({ preventScroll: true });
+function afterSwap() {
+  for (const id of openFolds) byId(id)?.setAttribute("open", "");
+  // Only edits belong there.
+  for (const line of all("#strays article")) line.remove();
+  if (!focused || focused.element === document.body) return;
+  if (focused.element === document.activeElement && focused.element.checkVisibility()) return;
+  const choices = [focused.element, document.querySelector(".editing textarea"), byId(focused.id), draft];
+  choices.find((element) => element?.checkVisibility()).focus({ preventScroll: true });
 }
 
-on("htmx:beforeSwap", noteFocus);
-on("htmx:afterSwap", restoreFocus);
-on("htmx:wsBeforeMessage", noteFocus);
-on("htmx:wsAfterMessage", () => {
-  restoreFocus();
-  showImpersonation();
-});
+on("htmx:beforeSwap", beforeSwap);
+on("htmx:afterSwap", afterSwap);
 on("htmx:oobBeforeSwap", ({ detail }) => {
-  // What is being typed there must not be lost.
   if (detail.target.matches(".editing")) detail.shouldSwap = false;
 });
-
-function showImpersonation() {
-  const { impersonation: text, run } = byId("activity").dataset;
-  if (!impersonation || !run || run === impersonation.olderRun) return;
-  setDraft([impersonation.before.trimEnd(), text.trim()].filter(Boolean).join(" "));
-  if (isBusy()) return;
-  impersonation = undefined;
-  draft.focus();
-  htmx.trigger(draft, "rest");
-}
+on("htmx:wsBeforeMessage", () => {
+  beforeSwap();
+  editors = all(".editing");
+});
+on("htmx:wsAfterMessage", () => {
+  // After a lost connection all the messages are replaced, but what is being typed there stays.
+  for (const editor of editors.filter(({ isConnected }) => !isConnected)) {
+    if (byId(editor.id)) byId(editor.id).replaceWith(editor);
+    else byId("strays").append(editor);
+    htmx.process(editor);
+  }
+  afterSwap();
+  if (byId("activity").dataset.deleted) {
+    for (const form of all("[data-keeps]")) delete form.dataset.keeps;
+    kept.forget(chatKey);
+  }
+});
 
 on("htmx:wsClose", ({ detail }) => {
   // The other codes come with a reason of their own, or from leaving the page.
@@ -88,15 +68,15 @@ on("keydown", (event) => {
   const { key, target } = event;
   if (event.isComposing || event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
   if (target.closest("dialog")) return;
-  if (key === "Escape") {
-    const cancel = target.closest(".editing")?.querySelector("[data-cancels]");
-    (cancel ?? (isBusy() ? byId("stop") : undefined))?.click();
-  } else if (key === "Enter" && target === draft) {
-    event.preventDefault();
-    byId("composer").requestSubmit();
+  const editor = target.closest(".editing");
+  if (key === "Escape" && editor) {
+    const mayGo = !editor.matches(".is-unsaved") || confirm("Discard your changes?");
+    if (mayGo) editor.querySelector("[data-discards]").click();
+  } else if (key === "Escape" && isBusy()) {
+    byId("stop").click();
   } else if (key === "ArrowLeft" || key === "ArrowRight") {
     const isTyping = target.matches("textarea, input") && (target !== draft || draft.value);
     const arrow = key === "ArrowLeft" ? ".previous" : ".next";
-    if (!isTyping && !isBusy()) document.querySelector(`.line:last-child ${arrow}`)?.click();
+    if (!isTyping && !isBusy()) document.querySelector(`#log > :last-child ${arrow}`)?.click();
   }
 });

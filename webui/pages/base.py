@@ -1,0 +1,47 @@
+"""What each group of routes works with."""
+
+from abc import ABC, abstractmethod
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import HTTPConnection
+from starlette.routing import BaseRoute
+
+from tapster.presets.files import roster
+from tapster.presets.files.roster import Profile
+from tapster.proxy.http.errors import HttpError
+from tapster.proxy.serving.service import Service
+from tapster.webui.chats.cast import Cast
+from tapster.webui.chats.records import Chat, Persona
+from tapster.webui.chats.room import Room, Rooms
+from tapster.webui.chats.store import ChatStore
+from tapster.webui.pages.view import View
+
+
+class Pages(ABC):
+    """Files, SQLite and templates are used in threads, and rooms are changed on the loop."""
+
+    def __init__(self, service: Service, store: ChatStore, rooms: Rooms) -> None:
+        self.service, self.library, self.store, self.rooms = service, service.library, store, rooms
+
+    @abstractmethod
+    def routes(self) -> list[BaseRoute]: ...
+
+    def person(self, request: HTTPConnection) -> Profile:
+        if profile := roster.find(self.library, request.path_params["character"]):
+            return profile
+        raise HttpError(404, "There is no such character. It may have been deleted.")
+
+    async def room(self, request: HTTPConnection) -> Room:
+        return await self.rooms.of(request.path_params["chat"])
+
+    async def view(self, request: HTTPConnection) -> View:
+        room = await self.room(request)
+        return View.of(room, await run_in_threadpool(room.cast), self.store, self.service)
+
+    def headed(self, chats: list[Chat]) -> list[tuple[Chat, str]]:
+        """Each with the names of who is in it."""
+        people = roster.everyone(self.library)
+        return [(chat, Cast(chat, Persona(), self.library, people).heading) for chat in chats]
+
+    def model_names(self) -> list[str]:
+        return [model.name for model in self.service.model_states()]

@@ -1,0 +1,67 @@
+"""The user's personas."""
+
+from dataclasses import replace
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from tapster.native.errors import RequestError
+from tapster.presets.managing.versions import changed_fields, version_of
+from tapster.proxy.http import page_paths
+from tapster.webui.chats.records import Persona
+from tapster.webui.pages.base import Pages
+from tapster.webui.posted import Posted, form_route, new_id
+from tapster.webui.rendering import go_to, page
+
+_YOU = "/ui/you"
+_LABELS = {"name": "Your name", "description": "Your persona"}
+
+
+def _fields(persona: Persona) -> dict[str, str]:
+    return {"name": persona.name, "description": persona.description}
+
+
+class PersonaPages(Pages):
+    def routes(self) -> list[BaseRoute]:
+        return [
+            Route(_YOU, self._personas),
+            form_route(_YOU, self._save),
+            form_route(f"{_YOU}/{{persona}}/usual", self._make_usual),
+            form_route(f"{_YOU}/{{persona}}/delete", self._delete),
+        ]
+
+    def _personas(self, request: Request) -> Response:
+        personas = [*self.store.personas.all(), Persona()]
+        return page(
+            "you",
+            personas=[(persona, version_of(_fields(persona))) for persona in personas],
+            is_signed_in=page_paths.cookie_name(request) in request.cookies,
+        )
+
+    async def _save(self, request: Request, form: Posted) -> Response:
+        sent = {"name": form.text("user"), "description": form.text("persona")}
+        if not any(sent.values()):
+            raise RequestError("A persona needs a name or a description.")
+
+        def merged(stored: Persona) -> Persona:
+            changed = changed_fields(form.text("version"), _fields(stored), sent, _LABELS)
+            fields = _fields(stored) | {name: sent[name] for name in changed}
+            return replace(stored, name=fields["name"], description=fields["description"])
+
+        persona_id = form.text("persona_id") or new_id(request)
+        await run_in_threadpool(self.store.personas.change, persona_id, merged)
+        return self._changed()
+
+    async def _make_usual(self, request: Request, _: Posted) -> Response:
+        await run_in_threadpool(self.store.personas.make_usual, request.path_params["persona"])
+        return self._changed()
+
+    async def _delete(self, request: Request, _: Posted) -> Response:
+        await run_in_threadpool(self.store.personas.delete, request.path_params["persona"])
+        return self._changed()
+
+    def _changed(self) -> Response:
+        self.rooms.announce_all()
+        return go_to(_YOU)

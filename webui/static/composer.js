@@ -1,0 +1,68 @@
+// The draft: sending it exactly once, and the model's suggestion for it.
+"use strict";
+
+const composer = byId("composer"), draft = byId("draft");
+const chatKey = `${location.pathname}/`, sendingKey = `${chatKey}sending`;
+const isBusy = () => Boolean(byId("activity").dataset.busy);
+let restTimer;
+
+draft.addEventListener("input", () => {
+  // The throttle sends the first keystroke of a burst; this sends the last.
+  clearTimeout(restTimer);
+  restTimer = setTimeout(() => htmx.trigger(draft, "rest"), 150);
+});
+
+// Text leaves the draft only when its receipt comes back, with the answer or on the message.
+// A send that is repeated has the same receipt, so the server takes it once.
+on("htmx:configRequest", ({ detail }) => {
+  if (!detail.elt.matches("[data-sends]") || !draft.value) return;
+  const earlier = kept.read(sendingKey);
+  const sending = earlier?.text === draft.value ? earlier : { text: draft.value, receipt: randomToken() };
+  kept.write(sendingKey, sending);
+  detail.formData.set("receipt", sending.receipt);
+});
+
+function clearIfArrived(receipts) {
+  const sending = kept.read(sendingKey);
+  if (!receipts.includes(sending?.receipt)) return;
+  clearTimeout(restTimer);
+  if (draft.value.startsWith(sending.text)) draft.value = draft.value.slice(sending.text.length);
+  keep(composer);
+  kept.write(sendingKey, null);
+}
+
+const clearIfShown = () => clearIfArrived(all("[data-receipt]").map((line) => line.dataset.receipt));
+clearIfShown();
+on("htmx:wsAfterMessage", clearIfShown);
+on("htmx:afterRequest", ({ detail }) => {
+  if (!detail.successful || !("sends" in detail.requestConfig.elt.dataset)) return;
+  clearIfArrived([detail.requestConfig.formData.get("receipt")]);
+  document.querySelector(".scroller").scrollTop = 0;
+  draft.focus();
+});
+
+on("click", ({ target }) => {
+  const text = target.dataset.suggests;
+  if (text === undefined) return;
+  draft.focus();
+  draft.setSelectionRange(draft.value.length, draft.value.length);
+  // Unlike an assignment, this can be undone.
+  document.execCommand("insertText", false, /\S$/.test(draft.value) ? text : text.trimStart());
+}, { capture: true });
+
+draft.addEventListener("paste", (event) => {
+  // Text that is copied from an office program comes with a picture of itself.
+  const { files, types } = event.clipboardData;
+  if (!fileInput || !files.length || types.includes("text/plain")) return;
+  event.preventDefault();
+  takeFiles(files);
+});
+
+draft.addEventListener("keydown", (event) => {
+  const isPlain = !(event.isComposing || event.altKey || event.shiftKey);
+  // A phone's keyboard has no Shift+Enter, so there Enter starts a new line.
+  const sends = event.ctrlKey || event.metaKey || !matchMedia("(pointer: coarse)").matches;
+  if (event.key !== "Enter" || !isPlain || !sends) return;
+  event.preventDefault();
+  if (!event.repeat && (draft.value || !isBusy())) composer.requestSubmit();
+});
