@@ -78,7 +78,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         for slots in options.slots:
             flags = ("-m", smol_model(), "-c", 4096, "-np", slots)
-            with tapster(Path(name), *flags) as ours, llama_server(Path(name), *flags) as peer:
+            with (
+                tapster(Path(name), *flags, "--idle-seconds", 0) as ours,
+                llama_server(Path(name), *flags) as peer,
+            ):
                 print(f"{slots} slots: {batches(ours, peer, options.rounds)}")
                 if slots == options.slots[0]:
                     print(schema(ours, 5 * options.rounds))

@@ -71,7 +71,7 @@ def growth(folder: Path) -> None:
         asked = [{"role": "user", "content": f"key7 {text(500)}"}]
         return _swipe_seconds(server, model=f"character/l{count}", messages=asked)
 
-    with tapster(folder, "-m", model, "-c", 81_000) as server:
+    with tapster(folder, "-m", model, "-c", 81_000, "--idle-seconds", 0) as server:
         _compare("prompt tokens", (8_000, 80_000), with_tokens)
         _compare("lore entries", (100, 1_000), with_lore)
         _compare("characters", (100, 1_000), with_characters)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.soak_client import WORDS, Client
+from bench.soak_client import GUEST, WORDS, Client
 from tapster.proxy.models.files.locate import locate_model
 from tests.support.models import MODELS_DIR
 from tests.support.server import ServerProcess, tapster
@@ -70,6 +70,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         flags = _flags(Path(name))
+        Path(name, "characters").mkdir()
+        Path(name, f"characters/{GUEST}.toml").write_text('name = "Guest"\nlora = "pirate"\n')
         with tapster(Path(name), *flags) as server, ThreadPoolExecutor(len(WORDS)) as pool:
             stop = threading.Event()
             running = [pool.submit(Client(server, word).run, stop, options.pause) for word in WORDS]

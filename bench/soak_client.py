@@ -12,10 +12,12 @@ import numpy as np
 from tests.support.apis import APIS, call, text_of
 from tests.support.frontend import Frontend, sentence
 from tests.support.server import ServerProcess, events
-from tests.support.site import OpenChat
+from tests.support.site import OpenChat, submit
 from tests.support.tiny_projector import image_part, noise
 
 WORDS = ("amber", "birch", "cedar", "delta", "ember", "fjord", "grove", "heron")
+# A second character, for the page's groups.
+GUEST = "guest"
 _HANG_SECONDS = 120
 # With one layer a splice equals a cold run, up to rounding.
 _LOGPROB_NOISE = 0.02
@@ -204,8 +206,25 @@ class Client:
         others = set(WORDS) - {self._word}
         assert others.isdisjoint(row["mes"] for row in self._page.rows), "mixed page"
         if self._chance.random() < 0.2:
+            following = self._chance.choice([self._branch, self._group, self._story])()
             self._page.do("delete")
-            self._page = OpenChat.start(self._server, "pell-hartwick")
+            self._page = following
+
+    def _start(self, path: str, **fields: object) -> OpenChat:
+        answer = submit(self._server, path, **fields)
+        assert answer.status_code == 204, answer.text
+        return OpenChat(self._server, answer.headers["hx-redirect"])
+
+    def _branch(self) -> OpenChat:
+        found = self._http.get("/ui/search", params={"q": self._word}).text
+        assert self._page.url in found, "the search missed a chat"
+        return self._start(f"{self._page.url}/messages/{self._page.last_id}/branch")
+
+    def _group(self) -> OpenChat:
+        return self._start("/ui/new-group", members=["pell-hartwick", GUEST])
+
+    def _story(self) -> OpenChat:
+        return self._start("/ui/new-story")
 
 
 def _best_logprob(answer: dict) -> float:

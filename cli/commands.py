@@ -13,6 +13,7 @@ from tapster.presets.files.library import SHIPPED, Library
 from tapster.presets.managing import exporting
 from tapster.proxy.config import Config
 from tapster.proxy.http.inspection import LAST_PROMPT_PATH
+from tapster.webui.chats.importing import import_chat_file
 
 
 def import_files(config: Config, options: argparse.Namespace) -> int:
@@ -28,11 +29,14 @@ def import_files(config: Config, options: argparse.Namespace) -> int:
 
 def _import_one(path: Path, library: Library, options: argparse.Namespace) -> str:
     # Imported here, to keep Pillow out of the server's memory.
-    from tapster.presets.importing.importer import import_file
+    from tapster.presets.importing.importer import IsAChat, import_file
 
-    imported = import_file(
-        path, library, name=options.name, replace=options.force, keep_both=options.keep_both
-    )
+    try:
+        imported = import_file(
+            path, library, name=options.name, replace=options.force, keep_both=options.keep_both
+        )
+    except IsAChat:
+        return import_chat_file(library, path.name, path.read_bytes())
     stored = f"\n  Stored as {', '.join(imported.files)}" if imported.files else ""
     return f"{path}: {imported.report}{stored}"
 

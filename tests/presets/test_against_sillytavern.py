@@ -1,6 +1,5 @@
 """Macros, lore, templates and cards give here what they give in a real SillyTavern."""
 
-import base64
 import json
 import os
 import random
@@ -28,17 +27,6 @@ CARD = {
     "post_history_instructions": "Stay in character.",
     "extensions": {"depth_prompt": {"prompt": "She is tired.", "depth": 2, "role": "system"}},
 }
-IMPORT = """
-const form = new FormData();
-form.append('avatar', new File([Uint8Array.from(atob(args.data), c => c.charCodeAt(0))], 'card'));
-form.append('file_type', args.form);
-const headers = context.getRequestHeaders({omitContentType: true});
-const answer = await (await fetch('/api/characters/import', {method: 'POST', headers, body: form})).json();
-await context.getCharacters();
-const number = script.characters.findIndex(c => c.avatar === answer.file_name + '.png');
-if (args.opens) await context.selectCharacterById(number);
-return script.characters[number].data;
-"""
 USE_BOOK = """
 const lore = await import('/scripts/world-info.js');
 const useBook = async entries => {
@@ -50,10 +38,6 @@ const useBook = async entries => {
 """
 
 
-def import_card(tavern, raw, form, opens=False):
-    return tavern._run(IMPORT, data=base64.b64encode(raw).decode(), form=form, opens=opens)
-
-
 @pytest.fixture(scope="module")
 def tavern(tmp_path_factory):
     if (reason := missing_tools()) and not os.environ.get("CI"):
@@ -62,7 +46,7 @@ def tavern(tmp_path_factory):
         # Its estimate, which needs no server.
         running._run("context.powerUserSettings.tokenizer = 0;")
         card = {"spec": "chara_card_v2", "spec_version": "2.0", "data": CARD}
-        import_card(running, json.dumps(card).encode(), "json", opens=True)
+        running.import_card(json.dumps(card).encode(), "json", opens=True)
         yield running
 
 
@@ -264,7 +248,7 @@ def test_an_exported_character_is_read_whole(tavern, home, form):
     identity = take(home, PYGMALION).character
     edit(home, identity, name="Selene", preset={"lorebooks": ("river",)})
 
-    data = import_card(tavern, export_character(home.library, identity, form).data, form)
+    data = tavern.import_card(export_character(home.library, identity, form).data, form)
 
     assert (data["name"], data["description"], data["first_mes"]) == ("Selene", "Old.", "Hi.")
     code = (

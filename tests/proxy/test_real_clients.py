@@ -1,16 +1,20 @@
 """The `openai` package and SillyTavern, against the 135M model."""
 
+import json
 import os
+import re
 
 import httpx
 import openai
 import pytest
 
 from tapster.proxy.models.files.locate import locate_model
-from tests.support.models import MODELS_DIR, smol_model
+from tests.support.models import MODELS_DIR, one_layer_model, smol_model
 from tests.support.server import tapster
 from tests.support.sillytavern import MODES, Tavern, missing_tools
+from tests.support.site import idle_work
 from tests.support.smolvlm import drawing, quick_projector, smolvlm
+from tests.support.waiting import until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -147,3 +151,35 @@ def test_sillytavern_sends_a_picture_inline_and_has_it_captioned(tavern, tmp_pat
             assert "red" in tavern.caption(api, question).lower()
 
     assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]
+
+
+def test_sillytaverns_turns_with_a_note_are_guessed_and_its_swipes_written_ahead(tavern, tmp_path):
+    words = json.dumps([[f" {word}", 1e4] for word in ("tide", "rope", "gull", "boat")])
+    (tmp_path / "characters").mkdir()
+    (tmp_path / "characters/default.toml").write_text(
+        f"[sampling]\nlogit_bias = {words}\ntemperature = 100\ntop_k = 4\nmin_p = 0\ntop_p = 1\nmax_tokens = 40"
+    )
+
+    def evaluated():
+        return int(re.findall(r"(\d+) evaluated", server.log)[-1])
+
+    def pause():
+        (engine,) = server.engines()
+        until(lambda: engine.cpu_percent(0.5) < 10)
+
+    with tapster(tmp_path, "-m", one_layer_model(), "-c", 2048, "-t", 1) as server:
+        tavern.start_chat("Nell", "Nell reads the tide tables.", "Low water at six.")
+        tavern.connect("text-koboldcpp", server.url)
+        tavern.set_note("A storm is coming from the west, and everybody knows it.", depth=4)
+        for day in range(6):
+            pause()
+            tavern.send(f"And on day {day}?")
+        assert "A storm is coming" in server.client.get("/tapster/last-prompt").text
+        # The message, and the header of the reply. Four messages have moved past the note.
+        assert evaluated() <= 20
+        for _ in range(2):
+            pause()
+            tavern.swipe()
+
+        assert evaluated() == 0 and idle_work(server)["Swipes written ahead"][0] == 1
+        assert len(set(tavern.chat()[-1].swipes)) == 3

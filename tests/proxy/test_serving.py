@@ -17,7 +17,10 @@ def running(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     (folder / "cut.gguf").write_bytes(tiny_model().read_bytes()[:200_000])
     entries = {"cut": folder / "cut.gguf", "good": tiny_model(layers=1)}
-    tables = (f"[[models]]\nalias = '{alias}'\nmodel = '{path}'\nthreads = 1\nctx_size = 256\n" for alias, path in entries.items())
+    tables = (
+        f"[[models]]\nalias = '{alias}'\nmodel = '{path}'\nthreads = 1\nctx_size = 256\n"
+        for alias, path in entries.items()
+    )
     (folder / "c.toml").write_text("".join(tables))
     flags = {"data_dir": folder, "show_prompts": True, "llama_build": "source"}
     with asyncio.Runner() as runner:

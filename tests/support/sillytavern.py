@@ -1,5 +1,6 @@
 """Run a real SillyTavern on fresh data and drive it in headless Chromium."""
 
+import base64
 import json
 import shutil
 import socket
@@ -96,6 +97,17 @@ await fetch('/api/characters/create', {
 await context.getCharacters();
 await context.selectCharacterById(script.characters.findIndex(c => c.name === args.ch_name));
 """
+_IMPORT_CARD = """
+const form = new FormData();
+form.append('avatar', new File([Uint8Array.from(atob(args.data), c => c.charCodeAt(0))], 'card'));
+form.append('file_type', args.form);
+const headers = context.getRequestHeaders({omitContentType: true});
+const answer = await (await fetch('/api/characters/import', {method: 'POST', headers, body: form})).json();
+await context.getCharacters();
+const number = script.characters.findIndex(c => c.avatar === answer.file_name + '.png');
+if (args.opens) await context.selectCharacterById(number);
+return script.characters[number].data;
+"""
 _TYPE_MESSAGE = """
 $('#send_textarea').val(args.text)[0].dispatchEvent(new Event('input', {bubbles: true}));
 """
@@ -160,6 +172,7 @@ class Tavern:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
+        self.user_folder = self._folder / "data/default-user"
         # One entry per generation. SillyTavern falls back to a blocking request without a word.
         self.streamed: list[bool] = []
 
@@ -191,6 +204,10 @@ class Tavern:
         """Create a character, whose name must be new, and open its chat."""
         self._run(_START_CHAT, ch_name=name, description=description, first_mes=greeting)
 
+    def import_card(self, raw: bytes, form: str, *, opens: bool = False) -> dict[str, Any]:
+        """Gives the card as SillyTavern has read it."""
+        return self._run(_IMPORT_CARD, data=base64.b64encode(raw).decode(), form=form, opens=opens)
+
     def send(self, text: str) -> None:
         self._run(_TYPE_MESSAGE + "await context.generate('normal');" + _WAIT_UNTIL_IDLE, text=text)
 
@@ -198,6 +215,9 @@ class Tavern:
         """Press Stop once that much of the reply has streamed in."""
         code = _TYPE_MESSAGE + _GENERATE_AND_STOP + _WAIT_UNTIL_IDLE
         self._run(code, text=text, characters=after_characters)
+
+    def set_note(self, text: str, depth: int) -> None:
+        self._slash(f"/note {text} | /note-depth {depth} | /note-position chat | /note-frequency 1")
 
     def add_message(self, text: str) -> None:
         """As the user, with no reply."""

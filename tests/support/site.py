@@ -16,6 +16,14 @@ def submit(server: ServerProcess, path: str, files: Any = None, **fields: Any) -
     return server.client.post(path, data=fields, files=files, headers={"HX-Request": "true"})
 
 
+def idle_work(server: ServerProcess) -> dict[str, tuple[int, int]]:
+    """For each kind that Status lists, how often it was used and how often it was done."""
+    found = re.findall(
+        r"<dt>([^<]+)</dt>\s*<dd>(\d+) used of (\d+)", server.client.get("/ui/status").text
+    )
+    return {label: (int(used), int(done)) for label, used, done in found}
+
+
 def chat_file(texts: Sequence[str]) -> bytes:
     """The character speaks last."""
     rows = [{"is_user": (len(texts) - n) % 2 == 0, "mes": text} for n, text in enumerate(texts)]

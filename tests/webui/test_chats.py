@@ -1,12 +1,14 @@
 """What is stored, cached and deleted, through the page's routes."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 from tapster.webui.chats import asking
 from tapster.webui.chats.records import Line, Swipe
-from tests.support.site import OpenChat, chat_file, submit
+from tests.support.site import OpenChat, chat_file, idle_work, submit
 from tests.support.waiting import until
 
 TALE = [f"On day {n * 37} the river rose by {n * n} inches." for n in range(60)]
@@ -82,3 +84,27 @@ def test_a_text_past_the_limit_is_refused_by_name(server):
         while True:
             socket.recv(30)
     assert len(chat.rows) == 1
+
+
+def test_a_second_swipe_was_written_ahead(serve, tmp_path):
+    with serve(tmp_path) as server:
+        chat = answered(OpenChat.start(server, "maren"), "Hello.")
+        for number in (1, 2):
+            chat.do(f"messages/{chat.last_id}/show/{number}")
+            until(lambda: 'data-busy="yes"' not in chat.page)
+            until(lambda n=number: idle_work(server)["Swipes written ahead"] == (n - 1, n))
+
+        assert chat.evaluated == 0
+        assert len(set(chat.rows[-1]["swipes"])) == 3
+
+
+def test_the_command_imports_a_chat_beside_a_running_server(server, folder, tmp_path):
+    rows = [{"name": "Tobias", "mes": "The kelp is in."}, {"is_user": True, "mes": "Good."}]
+    file = tmp_path / "kelp.jsonl"
+    file.write_text("\n".join(map(json.dumps, rows)))
+    command = [sys.executable, "-m", "tapster.proxy", "import", file, "--data-dir", folder]
+
+    ran = subprocess.run(command, capture_output=True, text=True)
+
+    assert (ran.returncode, ran.stdout) == (0, "kelp.jsonl: added a chat with Tobias.\n")
+    assert " is in." in server.client.get("/ui/search?q=kelp").text

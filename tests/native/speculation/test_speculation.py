@@ -73,7 +73,11 @@ def test_a_draft_model_changes_no_seeded_reply(rig, tiny_model, kind, fields, ea
     assert engine.scheduler.speculator.accepted < engine.scheduler.speculator.drafted > 40
 
 
-def test_a_model_that_drafts_for_itself_is_always_right_and_stops_at_a_stop(rig, tiny_model, eager):
+def test_a_model_that_drafts_for_itself_is_always_right_and_stops_at_a_stop(
+    rig, tiny_model, eager, monkeypatch
+):
+    # Copied drafts would be counted too.
+    monkeypatch.setattr("tapster.native.engine.speculator.look_up", lambda *_: None)
     prompt, plain = chat("story", 3), rig(speculate="off")
     text = plain.complete(prompt, 60, sampling=GREEDY).text
     stop = text[20:40]
