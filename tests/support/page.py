@@ -11,7 +11,11 @@ from tests.support.sillytavern import CHROMIUM_ARGS
 DESKTOP = {"width": 1100, "height": 760}
 PHONE = {"width": 375, "height": 700}
 EXPOSE_SOCKET = """window.WebSocket = class extends WebSocket {
-    constructor(...given) { super(...given); window.socket = this; }
+    constructor(...given) {
+        super(...given);
+        window.socket = this;
+        this.addEventListener("message", event => this.isDeaf && event.stopImmediatePropagation());
+    }
 };"""
 expect.set_options(timeout=30_000)
 

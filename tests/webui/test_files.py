@@ -27,7 +27,8 @@ def import_luna(page, description):
 def rename(page, name):
     button(page, "Rename").click()
     page.get_by_label("New name").fill(name)
-    save(page)
+    with page.expect_navigation():
+        button(page.get_by_role("dialog"), "Save").click()
 
 
 def downloaded(page, link):

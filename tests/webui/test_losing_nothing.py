@@ -83,7 +83,7 @@ def test_a_message_is_sent_once_and_leaves_the_draft_when_the_answer_is_lost(pag
         assert [route.fetch().status for _ in range(2)] == [204, 204]
         route.abort()
 
-    page.evaluate("socket.onmessage = null")
+    page.evaluate("socket.isDeaf = true")
     page.route("**/send", lose_the_answer)
     send(page, "Two.")
     expect(page.locator("#alert")).to_contain_text("does not answer")
@@ -151,7 +151,7 @@ def test_two_tabs_forms_merge_and_a_clash_keeps_the_text(page, server):
         visit(third)
         expect(third.get_by_text("Not saved yet")).to_be_hidden()
         expect(third.get_by_label(one)).to_have_value("Third's")
-        expect(third.get_by_label(two, exact=True)).to_have_value("Second's")
+        expect(third.get_by_role("textbox", name=two, exact=True)).to_have_value("Second's")
         for tab in tabs:
             tab.close()
 
