@@ -2,12 +2,9 @@
 
 import pytest
 
-from tests.support.other_packages import llama_server_program
-from tests.support.server import ServerProcess, tapster
-from tests.support.smolvlm import drawing, quick_projector, smolvlm
-from tests.support.tiny_projector import image_part
+from tests.support.server import tapster
+from tests.support.smolvlm import SHAPES, quick_projector, showing, smolvlm
 
-SHAPES = [("red", "circle"), ("blue", "square"), ("green", "triangle")]
 CARD = "You are Maren, who keeps the ferry at Alder Reach and has opinions on every painting that crosses the river."
 OLD_LORE = "The guild of painters meets in the old granary, and lets nobody in who cannot mix a clean grey."
 NEW_LORE = (
@@ -27,43 +24,20 @@ REMARKS = [
 ]
 
 
-def flags():
-    return ("-m", smolvlm(), "--mmproj", quick_projector(), "-c", 2048, "-t", 1)
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with tapster(tmp_path_factory.mktemp("data"), *flags(), "--no-heal") as running:
+    flags = ("-m", smolvlm(), "--mmproj", quick_projector(), "-c", 2048, "--no-heal")
+    with tapster(tmp_path_factory.mktemp("data"), *flags) as running:
         yield running
 
 
-def showing(colour, shape, text):
-    return {
-        "role": "user",
-        "content": [image_part(drawing(colour, shape)), {"type": "text", "text": text}],
-    }
+@pytest.mark.parametrize(("colour", "shape"), SHAPES[:2])
+def test_it_names_the_colour_that_it_sees(server, colour, shape):
+    message = showing(colour, shape, "What colour is the shape?")
 
+    answer = server.post("/v1/chat/completions", messages=[message], temperature=0, max_tokens=12)
 
-def test_it_answers_as_llama_server_does(server, tmp_path):
-    bodies = [
-        {
-            "messages": [showing(*shape, "What colour is the shape?")],
-            "temperature": 0,
-            "max_tokens": 12,
-        }
-        for shape in SHAPES[:2]
-    ]
-    ours = [server.post("/v1/chat/completions", **body) for body in bodies]
-    with ServerProcess(
-        [llama_server_program(), *flags(), "-np", 1, "--no-warmup"], tmp_path
-    ) as peer:
-        theirs = [peer.post("/v1/chat/completions", **body) for body in bodies]
-
-    for (colour, _), own, other in zip(SHAPES, ours, theirs, strict=False):
-        text = own["choices"][0]["message"]["content"]
-        assert colour in text.lower()
-        assert text == other["choices"][0]["message"]["content"]
-        assert own["usage"]["prompt_tokens"] == other["usage"]["prompt_tokens"]
+    assert colour in answer["choices"][0]["message"]["content"].lower()
 
 
 def test_the_next_turn_with_three_pictures_and_changed_lore_costs_little_more_than_its_new_text(

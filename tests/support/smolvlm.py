@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import gguf
 from PIL import Image, ImageDraw
@@ -9,9 +10,10 @@ from PIL import Image, ImageDraw
 from tapster.proxy.models.files.conversions import projector_of
 from tapster.proxy.models.files.locate import locate_model
 from tests.support.models import MODELS_DIR
-from tests.support.tiny_projector import saved
+from tests.support.tiny_projector import image_part, saved
 
 REPO = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SHAPES = [("red", "circle"), ("blue", "square"), ("green", "triangle")]
 _TILE = 512
 
 
@@ -39,3 +41,8 @@ def drawing(colour: str, shape: str) -> bytes:
     else:
         {"circle": pen.ellipse, "square": pen.rectangle}[shape](box, colour)
     return saved(image)
+
+
+def showing(colour: str, shape: str, text: str) -> dict[str, Any]:
+    parts = [image_part(drawing(colour, shape)), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts}
