@@ -99,6 +99,15 @@ async def embed(body: Json, embedders: Embedders) -> Json:
     return _report(embedded) | {"data": data}
 
 
+async def embed_as_kobold(body: Json, embedders: Embedders) -> Json:
+    """SillyTavern sends an empty list to learn the model's name."""
+    if body.get("input") != []:
+        return await embed(body, embedders)
+    # A remote backend tells its model's name only with an answer.
+    answer = await embed({**body, "input": "name"}, embedders)
+    return answer | {"data": [], "usage": dict.fromkeys(answer["usage"], 0)}
+
+
 async def embed_as_llama_cpp(body: Json, embedders: Embedders) -> list[Json]:
     answer = await embed(body, embedders)
     cut = set(answer.get("truncated", ()))

@@ -28,7 +28,7 @@ async def _rerank_in_either_shape(body: Json, embedders: Embedders) -> object:
 
 _CALLS: dict[str, Call] = {
     "/v1/embeddings": calls.embed,
-    "/api/extra/embeddings": calls.embed,
+    "/api/extra/embeddings": calls.embed_as_kobold,
     "/embedding": calls.embed_as_llama_cpp,
     "/embeddings": _embed_in_either_shape,
     "/v1/rerank": _rerank_in_either_shape,

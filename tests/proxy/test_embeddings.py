@@ -97,6 +97,12 @@ def test_every_route_gives_the_same_vectors_in_its_own_shape(server):
     assert server.client.get("/api/extra/version").json()["embeddings"] is True
 
 
+def test_kobolds_route_answers_an_empty_list_with_the_models_name(server):
+    empty, full = (server.post("/api/extra/embeddings", input=texts) for texts in ([], ["Hi"]))
+
+    assert (empty["data"], empty["model"]) == ([], full["model"])
+
+
 def test_a_large_batch_keeps_its_order(server):
     order = [*np.random.default_rng(0).integers(0, LONG, 150).tolist(), LONG]
     answer = server.post("/v1/embeddings", input=[TEXTS[n] for n in order])
