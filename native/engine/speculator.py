@@ -46,7 +46,9 @@ class Speculator:
     @property
     def summary(self) -> str:
         text = f"{self.accepted} of {self.drafted} drafted tokens were right"
-        text += f", which saved {self._saved_seconds:.1f} s" if self.drafted else ""
+        if self.drafted:
+            effect = "cost" if self._saved_seconds < 0 else "saved"
+            text += f", which {effect} {abs(self._saved_seconds):.1f} s"
         if self._drafter and self._account.is_resting:
             return f"{text}; {self._drafter.name} did not pay and is resting"
         return text

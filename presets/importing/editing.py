@@ -1,4 +1,7 @@
-"""Creates and edits a character's card and preset. What is not edited stays as it is."""
+"""Creates and edits a character's card and preset. What is not edited stays as it is.
+
+Kept for programs written against 0.1.0. The page uses `managing.character_form`.
+"""
 
 import json
 from dataclasses import dataclass, field
