@@ -61,7 +61,8 @@ def run(
     means = {}
     for name in timed:
         result = bench.time(traces[name], better[name], pause)
-        means[name] = tuple(seconds(side) / len(side) for side in (result.peer, result.ours))
+        sides = (result.peer, result.ours, result.paused)
+        means[name] = tuple(seconds(side) / len(side) for side in sides if side)
         lines.append(_row(name, *_timed_cells(result, new[name])))
     plot_times(means, out / "cache.png")
     changing = read_trace("lorebook")
