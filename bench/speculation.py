@@ -44,6 +44,7 @@ def _servers(scratch: Path, size: str, threads: int) -> dict[str, ServerProcess]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(_tasks(0)))
     parser.add_argument("--size", default="1.7B")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=128)
@@ -53,7 +54,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         started = _servers(Path(scratch), options.size, options.threads)
         servers = {name: stack.enter_context(server) for name, server in started.items()}
-        for task in _tasks(0):
+        for task in options.tasks:
             speeds, same = defaultdict(list), defaultdict(int)
             for number in range(options.rounds):
                 body, texts = _tasks(number)[task] | fields, {}

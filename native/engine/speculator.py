@@ -17,11 +17,11 @@ from tapster.native.engine.job import Job
 from tapster.native.errors import EngineError
 from tapster.native.events import Finish
 from tapster.native.speculation.drafter import Drafter
-from tapster.native.speculation.gain import CPU_SLOPE, GPU_SLOPE, Account, StepCosts, best_length
+from tapster.native.speculation.gain import Account, StepCosts, best_length
 from tapster.native.speculation.lookup import Found, HitRates, look_up
 
 _FIRST_CHANCE = 0.7
-_NEWEST_WEIGHT = 0.04
+_NEWEST_WEIGHT = 0.03
 
 
 class _Draft(NamedTuple):
@@ -36,7 +36,7 @@ class Speculator:
     ) -> None:
         self._cache, self._drafter = cache, drafter
         self._most = min(most, cache.pool.context.batch_size - 1)
-        self._costs = StepCosts(GPU_SLOPE if is_on_gpu else CPU_SLOPE)
+        self._costs = StepCosts(is_on_gpu=is_on_gpu)
         self._account, self._drafter_chance = Account(), _FIRST_CHANCE
         self._reply: tuple[int, int] | None = None
         self._rates = HitRates()
@@ -82,14 +82,18 @@ class Speculator:
 
     def _draft(self, job: Job, tokens: Tokens, found: Found | None, most: int) -> _Draft:
         # The size of a step changes how it rounds, so a repeatable reply must not follow the clock.
-        cost = self._costs.assumed if job.request.is_repeatable else self._costs.measured
+        # With a drafter it does so anyway, since the clock decides when that one rests.
         replays, drafter = self._cache.pool.has_checkpoints, self._drafter
+        is_fixed = job.request.is_repeatable and not drafter
+        cost = self._costs.assumed if is_fixed else self._costs.measured
         copied = best_length(
             self._rates.chances(found)[:most] if found else (), cost, replays=replays
         )
         if drafter and most and self._costs.plain_seconds and not self._account.is_resting:
             chances = [self._drafter_chance] * most
             drafted = best_length(chances, cost, replays=replays, each=drafter.assumed_cost)
+            if not drafted.length:
+                self._account.forfeit_savings()
             if drafted.gain >= copied.gain:
                 # Even a drafter that looks useless is tried, for as long as its account allows.
                 return _Draft(drafter.propose(tokens, max(1, drafted.length)), is_drafters=True)
@@ -130,7 +134,8 @@ class Speculator:
         self._saved_seconds += saved * plain
         if draft.is_drafters:
             self._account.book(saved)
-            for number in range(min(right + 1, len(draft.tokens))):
+            # Having nothing to say counts as a miss.
+            for number in range(min(right + 1, len(draft.tokens) or 1)):
                 self._drafter_chance += _NEWEST_WEIGHT * ((number < right) - self._drafter_chance)
 
     def forget(self) -> None:

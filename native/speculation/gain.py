@@ -6,12 +6,14 @@ Costs are counted in plain steps: the time that the model takes for one token.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-# What each further token adds to a step, until it has been measured.
-CPU_SLOPE, GPU_SLOPE = 0.3, 0.08
+# Steps of one to four tokens on a CPU, as measured on a 1.7B model. Its kernels work on four tokens
+# at a time, so a fifth costs nearly as much as four more.
+_CPU_TILE = (1, 1.3, 1.45, 1.6)
+_GPU_SLOPE = 0.08
 _LEAST_GAIN = 1.08
 _NEWEST_WEIGHT = 0.2
 # A drafter starts with this much to lose. When it is gone, it rests until it has that much again.
-_STAKE = 24
+_STAKE = 16
 _MOST_CREDIT = 100
 # Its allowance for each plain step, which is the most that a useless drafter costs in the long run.
 _ALLOWANCE = 0.015
@@ -44,20 +46,23 @@ def best_length(
 
 
 class StepCosts:
-    def __init__(self, slope: float) -> None:
-        self._slope = slope
+    def __init__(self, *, is_on_gpu: bool) -> None:
+        self._is_on_gpu = is_on_gpu
         self._measured: dict[int, float] = {}
         self.plain_seconds = 0.0
 
     def assumed(self, tokens: int) -> float:
-        return 1 + self._slope * (tokens - 1)
+        if self._is_on_gpu:
+            return 1 + _GPU_SLOPE * (tokens - 1)
+        return _CPU_TILE[min(tokens, len(_CPU_TILE)) - 1] + (tokens - 1) // len(_CPU_TILE)
 
     def measured(self, tokens: int) -> float:
         """A size that has not been timed goes by the nearest one that has."""
         near = min(self._measured, key=lambda size: abs(size - tokens), default=None)
         if near is None:
             return self.assumed(tokens)
-        return 1 + (self._measured[near] - 1) * (tokens - 1) / (near - 1)
+        share = (self.assumed(tokens) - 1) / (self.assumed(near) - 1)
+        return 1 + (self._measured[near] - 1) * share
 
     def record(self, tokens: int, seconds: float) -> None:
         if tokens == 1:
@@ -84,6 +89,10 @@ class Account:
     def book(self, steps: float) -> None:
         self._credit = min(_MOST_CREDIT, self._credit + steps)
         self.is_resting = self._credit < (_STAKE if self.is_resting else 0)
+
+    def forfeit_savings(self) -> None:
+        """What it saved on other text is no reason to go on losing time on this one."""
+        self._credit = min(self._credit, _STAKE)
 
     def allow(self) -> None:
         self.book(_ALLOWANCE)

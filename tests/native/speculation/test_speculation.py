@@ -165,13 +165,34 @@ def test_a_rested_drafter_comes_back_and_costs_under_two_percent():
     assert 1000 < tried < 2000
 
 
+def test_a_drafter_that_has_become_useless_cannot_spend_what_it_saved():
+    account, tried = gain.Account(), 0
+    account.book(1000)
+
+    account.forfeit_savings()
+    while not account.is_resting:
+        tried += 1
+        account.book(-1)
+
+    assert tried < 20
+
+
+@pytest.mark.parametrize("chance", [0.75, 0.85, 0.9, 0.95])
+def test_on_a_cpu_a_draft_fills_whole_tiles_of_four(chance):
+    costs = gain.StepCosts(is_on_gpu=False)
+
+    choice = gain.best_length([chance] * 15, costs.measured, replays=False, each=0.1)
+
+    assert (1 + choice.length) % 4 == 0
+
+
 def test_lookups_that_keep_missing_are_no_longer_tried(rig):
     engine, chance = rig(), random.Random(0)
-    two_letters = chance.choices(b"ab", k=900)
+    letters = chance.choices(b"abcd", k=900)
 
-    engine.complete(two_letters[:500], forced=two_letters[500:], sampling={"seed": 0})
+    engine.complete(letters[:500], forced=letters[500:], sampling={"seed": 0})
 
-    assert engine.scheduler.speculator.drafted < 300
+    assert engine.scheduler.speculator.drafted < 100
 
 
 @pytest.mark.parametrize(
