@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.cache_runs import Bench, new_in, seconds
-from bench.replay import play, tokens_of
+from bench.cache_runs import Bench, evaluated, new_in, seconds
+from bench.replay import FirstToken, play, tokens_of
 from bench.traces import CONTEXT, read_trace
 from tapster.native.libllama.context import Slice
 from tapster.native.loading.hardware import default_threads
@@ -21,6 +21,9 @@ from tests.support.rig import Rig
 from tests.support.server import ServerProcess
 
 _TRACES = ("growing", "overflow", "lorebook", "group", "chat-api", "edits", "moving-note")
+
+# After a turn a server copies the chat to RAM, which would slow the next one's.
+_SETTLE_SECONDS = 0.2
 
 
 class Bare:
@@ -50,6 +53,12 @@ def _earlier(bench: Bench, python: Path) -> ServerProcess:
     return ServerProcess([*command, *bench.flags(smol_model())], folder)
 
 
+def _ratios(own: list[FirstToken], other: list[FirstToken]) -> str:
+    turns = np.median([one.seconds / two.seconds for one, two in zip(own, other, strict=True)])
+    tokens = evaluated(own) / evaluated(other)
+    return f"sum {seconds(own) / seconds(other):.2f}, median turn {turns:.2f}, tokens {tokens:.2f}"
+
+
 def compare(bench: Bench, bare: Bare, name: str, turns: int | None, pythons: list[Path]) -> None:
     chat, sums = read_trace(name)[:turns], np.zeros(2)
     with ExitStack() as stack:
@@ -62,11 +71,12 @@ def compare(bench: Bench, bare: Bare, name: str, turns: int | None, pythons: lis
             # Each goes first as often as the others.
             for server in (servers := [*servers[1:], servers[0]]):
                 results[server].append(play(server, turn))
+                time.sleep(_SETTLE_SECONDS)
             length, count = len(tokens_of(ours, turn.prompt)), results[ours][-1].timings["prompt_n"]
             sums += bare.seconds(count, length), bare.seconds(new, length)
-    wait, *others = map(seconds, results.values())
-    shares = [f"{1 - total / wait:.0%}" for total in sums]
-    cells = [name, f"{wait:.1f}", *shares, *(f"{wait / other:.2f}" for other in others)]
+    own, *others = results.values()
+    shares = [f"{1 - total / seconds(own):.0%}" for total in sums]
+    cells = [name, f"{seconds(own):.1f}", *shares, *(_ratios(own, other) for other in others)]
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
