@@ -122,6 +122,19 @@ def test_an_edit_goes_to_the_version_that_was_opened_or_is_refused(page, server)
     expect(last(other)).to_have_text("Mine again.")
 
 
+def test_an_edit_opens_though_its_message_was_replaced_on_the_way(page, server):
+    chat, held = played(page, server), []
+    page.route("**/edit/0", lambda route: held.append(route))
+    with page.expect_request("**/edit/0"):
+        button(page.locator(".line").last, "Edit").click()
+    chat.do("continue")
+    expect(last(page)).to_have_text(re.compile(r"\w+( \w+){23}"))
+
+    held[0].continue_()
+
+    expect(editor(page)).to_be_visible()
+
+
 def test_two_tabs_forms_merge_and_a_clash_keeps_the_text(page, server):
     start_chat(page, "maren")
     for path, opener, one, two in (

@@ -32,6 +32,14 @@ function afterSwap() {
   choices.find((element) => element?.checkVisibility()).focus({ preventScroll: true });
 }
 
+// The socket may replace a message while its editor is on the way. No event bubbles from it then.
+function followMessage({ detail }) {
+  if (!detail.target.isConnected) detail.target = byId(detail.target.id) ?? detail.target;
+}
+
+on("htmx:beforeSend", ({ detail: { target } }) => {
+  if (target.matches("article.line")) target.addEventListener("htmx:beforeSwap", followMessage);
+});
 on("htmx:beforeSwap", beforeSwap);
 on("htmx:afterSwap", afterSwap);
 on("htmx:oobBeforeSwap", ({ detail }) => {
