@@ -5,6 +5,7 @@ the answers that it gave from them, and a list of its flags, keys, settings and 
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -85,8 +86,11 @@ def test_every_flag_is_still_offered(command, capsys):
 
 def test_every_route_setting_and_key_is_still_known():
     tables = (Config, ModelEntry, CacheSettings, Character, Format)
+    # These only ever answered that Tapster had no embeddings.
+    refusals = {route for route in SURFACE["routes"] if re.match("GET .*(embedding|rerank)", route)}
+    routes = {f"{method} {path}" for method, path in route_table()}
 
-    assert set(SURFACE["routes"]) <= {f"{method} {path}" for method, path in route_table()}
+    assert set(SURFACE["routes"]) - refusals <= routes
     assert set(SURFACE["settings"]) <= set(NAMES)
     for table in tables:
         assert set(SURFACE["keys"][table.__name__]) <= table.model_fields.keys()

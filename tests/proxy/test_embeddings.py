@@ -153,7 +153,8 @@ def test_bad_input_is_named(server, path, body, said):
 
 def test_it_runs_apart_from_the_chat_model_and_is_started_again(server):
     embedder = min(server.engines(), key=lambda process: (process.create_time(), process.pid))
-    ask = {"prompt": "The tide was out. " * 10, "n_predict": 2}
+    # With a seed there is no spare swipe, which would evaluate nothing.
+    ask = {"prompt": "The tide was out. " * 10, "n_predict": 2, "seed": 1}
     server.post("/completion", **ask)
     embedder.suspend()
     with ThreadPoolExecutor() as threads:

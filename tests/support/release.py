@@ -22,7 +22,9 @@ def release_archive(*, all_variants: bool = False) -> Path:
     archive = folder / f"llama-{pinned.RELEASE}-bin.tar.gz"
     if not archive.exists():
         options = f"-DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF -DGGML_CPU_ALL_VARIANTS={'ON' if all_variants else 'OFF'}"
-        options += "" if all_variants else " -DLLAMA_BUILD_MTMD=OFF"
+        if not all_variants:
+            # The tests run only tiny models on it, and optimising doubles the time to compile.
+            options += " -DLLAMA_BUILD_MTMD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0"
         if not all_variants and platform.machine() == "x86_64":
             options += "".join(
                 f" -DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "F16C", "FMA", "BMI2")

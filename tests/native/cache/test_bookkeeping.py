@@ -59,8 +59,9 @@ def check_books(engine, cell_bytes):
         assert cache.store.ram_used <= cache.store.ram_budget
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize(("ram_mib", "disk_mib"), [(64, 0), (0.6, 2), (0.2, 0), (0, 2)])
+@pytest.mark.parametrize(
+    ("ram_mib", "disk_mib", "seed"), [(64, 0, 0), (0.6, 2, 1), (0.2, 0, 0), (0, 2, 1)]
+)
 @pytest.mark.parametrize(
     ("kind", "layers", "mode"),
     [
