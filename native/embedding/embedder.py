@@ -1,8 +1,8 @@
 """Loads an embedding model or a reranker, and runs inputs through it in packed batches."""
 
 import logging
-import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -34,7 +34,8 @@ class Embedder:
     def __init__(self, spec: EmbedderSpec) -> None:
         """Raises `StartupError`."""
         library.load(spec.library)
-        self._spec, self._running = spec, threading.Lock()
+        # A context runs one batch at a time, and OpenMP keeps a team for each thread that calls it.
+        self._spec, self._runner = spec, ThreadPoolExecutor(1, "tapster-embedder")
         gpus = choose_gpus(ModelSettings(split_mode="none")) if spec.uses_gpu else []
         placement = Placement(spec.most_tokens, (_ALL_LAYERS,) * len(gpus))
         model = Model(spec.path, Weights(ModelSettings(), gpus, placement))
@@ -76,8 +77,7 @@ class Embedder:
                     "it, or leave out truncate to have its end cut",
                     field,
                 )
-        with self._running:
-            vectors = np.concatenate(list(map(self._run, self._packed(framed))))
+        vectors = np.concatenate(list(self._runner.map(self._run, self._packed(framed))))
         if not np.isfinite(vectors).all():
             raise NotANumber
         cut = tuple(number for number, item in enumerate(framed, request.first) if item.is_cut)
