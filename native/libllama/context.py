@@ -170,7 +170,13 @@ class Context:
         self, part: Slice, interrupted: Callable[[], bool]
     ) -> tuple[bool, Logits | None]:
         """Whether it finished, and any logits. On a CPU it gives up at once when interrupted."""
-        callback = bindings.ggml_abort_callback(lambda _: interrupted())
+
+        def gives_up(_: object) -> bool:
+            # libllama first turns any shifted keys, and would leave them half turned if stopped.
+            # It gives the slice its cells only after that.
+            return interrupted() and self.length(part.sequence) > part.position
+
+        callback = bindings.ggml_abort_callback(gives_up)
         api.llama_set_abort_callback(self.handle, callback, None)
         try:
             code, (row,) = self._run([part])
