@@ -10,6 +10,7 @@ import httpx
 import numpy as np
 
 from tests.support.apis import APIS, call, text_of
+from tests.support.chats import NOISE
 from tests.support.frontend import Frontend, sentence
 from tests.support.server import ServerProcess, events
 from tests.support.site import OpenChat, submit
@@ -19,8 +20,6 @@ WORDS = ("amber", "birch", "cedar", "delta", "ember", "fjord", "grove", "heron")
 # A second character, for the page's groups.
 GUEST = "guest"
 _HANG_SECONDS = 120
-# With one layer a splice equals a cold run, up to rounding.
-_LOGPROB_NOISE = 0.02
 _BAD = ({"top_p": "high"}, {"grammar": "root ::= ("}, {"lora": "nobody"}, {"n": 0})
 _ADAPTERS = ("none", "pirate", {"pirate": 0.5})
 # Of each round of this many seconds, the first few are left to one client, who reads between turns.
@@ -132,8 +131,7 @@ class Client:
 
     def _assert_equals_cold(self, path: str, body: dict, mode: str = "splice") -> None:
         answers = [self._post(path, body | {"cache_mode": each}) for each in (mode, "off")]
-        cached, cold = map(_best_logprob, answers)
-        assert abs(cached - cold) < _LOGPROB_NOISE, f"cached {cached}, cold {cold}"
+        _assert_alike(*answers)
 
     def compare(self) -> None:
         body = {"prompt": self._prompt(), "n_predict": 1, "n_probs": 1, "ignore_eos": True}
@@ -154,14 +152,14 @@ class Client:
         reply = f"{self._word} " * 3 + f"{self._chance.getrandbits(60)}"
         body = {"prompt": frontend.send(typed), "regex": reply, "n_probs": 1, "temperature": 1}
         answers = [self._post("/completion", body)]
-        cold = _best_logprob(self._post("/completion", body | {"cache_mode": "off"}))
+        cold = self._post("/completion", body | {"cache_mode": "off"})
         for _ in range(self._chance.randrange(3)):
             time.sleep(0.5)
             answers.append(self._post("/completion", body))
         frontend.keep(reply)
         for answer in answers:
             assert answer["content"] == reply, f"{self._word} got {answer['content']!r}"
-            assert abs(_best_logprob(answer) - cold) < _LOGPROB_NOISE, "it differs from cold"
+            _assert_alike(answer, cold)
             self.counts["swipes that were ready"] += not answer["timings"]["prompt_n"]
         self.counts["turns that were guessed"] += (
             answers[0]["timings"]["prompt_n"] < len(typed) + 20
@@ -230,3 +228,9 @@ class Client:
 def _best_logprob(answer: dict) -> float:
     listed = answer.get("completion_probabilities") or answer["choices"][0]["logprobs"]["content"]
     return listed[0]["top_logprobs"][0]["logprob"]
+
+
+def _assert_alike(cached: dict, cold: dict) -> None:
+    """With one layer a splice equals a cold run, up to rounding."""
+    distance = abs(_best_logprob(cached) - _best_logprob(cold))
+    assert distance < NOISE, f"{distance:.4f} from cold"
