@@ -79,6 +79,7 @@ class Cache:
                 (entry, tier)
                 for entry, tier in self.store.alike(new.owner, new.adapters)
                 if self.pool.cells_to_load(entry) <= room
+                and not (entry.is_being_renewed and new.purpose == "guess")
             ]
             plan = plan_reuse(prompt, [self._as_source(*placed) for placed in stored], rules)
             runs = [(run, stored[run.source][0]) for run in plan.runs]

@@ -44,6 +44,8 @@ class Entry:
     superseded: bool = False
     written_to_disk: bool = False
     purpose: Purpose = "chat"
+    # A guess that is being made again from better cells. Until then it serves only requests.
+    is_being_renewed: bool = False
     # What idle time has done for it, until a request gains by that.
     readied_by: set[IdleKind] = field(default_factory=set)
     # In nanoseconds since the epoch.

@@ -69,6 +69,8 @@ class Guesser:
             if entry.purpose == "guess":
                 if not self._entries:
                     self._scheduler.cache.payoff.note("guessing", self._marks)
+                elif (old := self._entries.get(guess)) and old.is_being_renewed:
+                    self._scheduler.cache.drop(old)
                 self._entries[guess], entry.readied_by = entry, self._marks
 
     def give_way(self) -> None:
@@ -79,10 +81,9 @@ class Guesser:
 
     def renew(self) -> None:
         """After the chat has healed: what was spliced from its old cells is made again."""
-        cache = self._scheduler.cache
         stale = [guess for guess, entry in self._entries.items() if entry.exact < len(entry.tokens)]
         for guess in stale:
-            cache.drop(self._entries[guess])
+            self._entries[guess].is_being_renewed = True
         self._waiting.extend(guess for guess in stale if guess not in self._waiting)
 
     @property

@@ -3,7 +3,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from tapster.native.cache.plan import LEAST_SAVING
 from tapster.native.engine import spare_swipe
+from tapster.native.engine.pace import Pace
 from tests.support.chats import NOISE, chat, distance_from_cold, words
 from tests.support.frontend import Frontend, sentence
 
@@ -82,6 +84,35 @@ def test_a_guess_that_is_broken_off_anywhere_leaves_the_cache_right(rig, kind):
 
         assert distance_from_cold(engine.complete(frontend.send("Onward."), 4), cold) < NOISE
     assert broken_off >= 2
+
+
+def test_wherever_the_pause_ends_what_idle_work_has_gained_is_kept(rig):
+    def evaluated_after(idle_steps):
+        engine, frontend = rig(layers=1), Frontend(note=sentence("note"))
+        for number in range(8):
+            frontend.send(sentence(("early", number)))
+            frontend.keep(sentence(("early reply", number)))
+        for number in range(5):
+            # The context is full, so each turn drops the oldest messages.
+            del frontend.history[:2]
+            prompt = frontend.send(sentence(("typed", number)))
+            frontend.keep(reply := sentence(("reply", number)))
+            engine.complete(prompt, forced=list(reply.encode()))
+        engine.save()
+        engine.scheduler.idle_pace = Pace(0, 64, 64)
+        is_unfinished = all(engine.idle_step() for _ in range(idle_steps))
+        del frontend.history[:2]
+        usage = engine.complete(frontend.send(sentence("last"))).usage
+        return usage.evaluated_tokens, is_unfinished
+
+    counts, is_unfinished = [], True
+    while is_unfinished:
+        count, is_unfinished = evaluated_after(3 * len(counts))
+        counts.append(count)
+
+    assert counts[-1] < counts[0] / 2
+    # What is left of a guess that has nearly healed is too little to splice.
+    assert max(counts - np.minimum.accumulate(counts)) < LEAST_SAVING
 
 
 def test_neither_a_guess_nor_a_draft_reaches_the_disk_or_replaces_the_chat(rig, tmp_path):
