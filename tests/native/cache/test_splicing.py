@@ -5,7 +5,6 @@ import pytest
 
 from tapster.native.libllama.context import Slice
 from tests.support.chats import NOISE, chat, distance_from_cold, turn, words
-from tests.support.frontend import Frontend, sentence
 
 CARD, LORE = words("card", 300), words("lore", 70)
 OLD, NEW = CARD + chat("a", 10), CARD + LORE + chat("a", 10, first=1)
@@ -140,25 +139,6 @@ def test_partial_healing_is_kept_and_an_interrupted_slice_loses_nothing(rig):
     assert len(NEW) - swipe.usage.exact_tokens in (healed, healed - 200)
     assert swipe.usage.evaluated_tokens == 1
     assert distance_from_cold(swipe, rig(layers=1)) < NOISE
-
-
-def test_a_spliced_guess_that_is_broken_off_at_once_keeps_its_moved_keys_right(rig):
-    engine, frontend = rig(layers=1), Frontend(note=sentence("note"))
-    for number in range(3):
-        prompt = frontend.send(sentence(("typed", number)))
-        frontend.keep(reply := sentence(("reply", number)))
-        engine.complete(prompt, forced=list(reply.encode()))
-    engine.interrupted = lambda: True
-    while not any(lease.staged for lease in engine.scheduler.running.values()):
-        assert engine.idle_step()
-    engine.interrupted = lambda: False
-    while engine.scheduler.running:
-        engine.idle_step()
-
-    reply = engine.complete(frontend.send("Onward."), 5)
-
-    assert reply.usage.moved_tokens > 100
-    assert distance_from_cold(reply, rig(layers=1)) < NOISE
 
 
 def test_shifted_keys_turn_exactly_once_wherever_a_step_is_broken_off(rig):

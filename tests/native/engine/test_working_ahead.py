@@ -86,6 +86,22 @@ def test_a_guess_that_is_broken_off_anywhere_leaves_the_cache_right(rig, kind):
     assert broken_off >= 2
 
 
+def test_a_spliced_guess_that_is_broken_off_at_once_keeps_its_moved_keys_right(rig):
+    engine, frontend = rig(layers=1), Frontend(note=sentence("note"))
+    talk(engine, frontend)
+    engine.interrupted = lambda: True
+    while not any(lease.staged for lease in engine.scheduler.running.values()):
+        assert engine.idle_step()
+    engine.interrupted = lambda: False
+    while engine.scheduler.running:
+        engine.idle_step()
+
+    reply = engine.complete(frontend.send("Onward."), 5)
+
+    assert reply.usage.moved_tokens > 100
+    assert distance_from_cold(reply, rig(layers=1)) < NOISE
+
+
 def test_wherever_the_pause_ends_what_idle_work_has_gained_is_kept(rig):
     def evaluated_after(idle_steps):
         engine, frontend = rig(layers=1), Frontend(note=sentence("note"))
