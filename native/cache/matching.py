@@ -75,7 +75,7 @@ class WindowIndex:
             match = self._extend(tokens, int(origins[index]), int(targets[index]))
             found.append(match)
             index = max(index + 1, int(origins.searchsorted(match.origin + match.length)))
-        return _without_overlap(found, start)
+        return without_overlap(found, start)
 
     def _extend(self, tokens: Tokens, origin: int, target: int) -> Match:
         after = shared_prefix_length(tokens[origin:], self._prompt[target:])
@@ -83,7 +83,8 @@ class WindowIndex:
         return Match(target - before, origin - before, before + after)
 
 
-def _without_overlap(matches: list[Match], start: int) -> list[Match]:
+def without_overlap(matches: list[Match], start: int) -> list[Match]:
+    """In order, and only from the prompt's position `start` on."""
     kept = []
     for target, origin, length in sorted(matches, key=lambda m: (m.target, -m.length)):
         overlap = max(0, start - target)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tapster.native.arrays import Tokens, shared_prefix_length
 from tapster.native.cache.echoes import Span, echoes, without
-from tapster.native.cache.matching import Match, WindowIndex
+from tapster.native.cache.matching import Match, WindowIndex, without_overlap
 from tapster.native.cache.plan import (
     LEAST_SAVING,
     WIDE_SEAM,
@@ -32,6 +32,8 @@ _MOST_FOR_ECHOES = 256
 # Handicaps in tokens: for the time a copy takes, and for cells that were already moved once.
 _TIER_HANDICAP = {Tier.POOL: 0, Tier.RAM: 32, Tier.DISK: 128}
 _INEXACT_HANDICAP = 64
+# Cells that missed a late change are worse than those that saw a few old messages more or fewer.
+_LATE_HANDICAP = 256
 _LEAST_DISK_PREFIX = 32
 
 NO_END = "no long run of the shared text ends where the model can go on from"
@@ -44,6 +46,7 @@ class _Candidate(NamedTuple):
     difference: int
     source: int
     match: Match
+    seam: int
 
 
 def plan_reuse(prompt: Tokens, sources: Sequence[Source], rules: SpliceRules) -> Plan:
@@ -116,12 +119,15 @@ def _candidates(
     candidates: list[_Candidate] = []
     most_matched = 0
     for number, source in enumerate(sources):
-        matches = index.matches(source.tokens, source.anchors, start)
-        matched = sum(match.length for match in matches)
+        # What it shares ahead of `start` is not needed, but shows how alike the two chats are.
+        matches = index.matches(source.tokens, source.anchors, min(start, shared[number]))
+        needed = without_overlap(matches, start)
+        matched = sum(match.length for match in needed)
         most_matched = max(most_matched, matched)
         # Cells from another chat would carry that chat's words into this one.
         if 4 * matched >= remainder:
-            candidates += _ranked(number, source, matches, shared[number], len(prompt))
+            ahead = sum(match.length for match in matches) - matched
+            candidates += _ranked(number, source, needed, shared[number], ahead, prompt)
     if 2 * most_matched < remainder or not candidates:
         return [], OTHER_CHAT if most_matched >= LEAST_SAVING else None
     return sorted(candidates), None
@@ -165,7 +171,7 @@ def _edges(sources: Sequence[Source], candidates: list[_Candidate]) -> list[int]
     """Where the best source's matches stop, although it goes on."""
     return [
         match.target + match.length
-        for _, number, match in candidates
+        for _, number, match, _ in candidates
         if number == candidates[0].source
         and match.origin + match.length < len(sources[number].tokens)
     ]
@@ -182,22 +188,36 @@ def _changes(matches: list[Match], start: int) -> list[Span]:
 
 
 def _ranked(
-    number: int, source: Source, matches: list[Match], shared: int, prompt_length: int
+    number: int, source: Source, matches: list[Match], shared: int, ahead: int, prompt: Tokens
 ) -> list[_Candidate]:
-    """Ranks each match by how many tokens before it differ between the source and the prompt."""
+    """Ranks each match by how many tokens before it differ between the source and the prompt.
+
+    The two share a prefix of `shared` tokens, and `ahead` more before the first of the matches.
+    """
     candidates = []
-    alike, common = shared, shared + sum(match.length for match in matches)
+    alike = shared + ahead
+    common = alike + sum(match.length for match in matches)
     # A short chat may lose more lore than it has text. An excerpt of a chat opens differently.
-    is_same_chat = shared >= _LEAST_OPENING and common >= _SAME_CHAT_SHARE * prompt_length
+    is_same_chat = shared >= _LEAST_OPENING and common >= _SAME_CHAT_SHARE * len(prompt)
     for match in matches:
         foreign, missing = max(0, match.origin - alike), max(0, match.target - alike)
-        handicap = _TIER_HANDICAP[source.tier]
+        handicap, seam = _TIER_HANDICAP[source.tier], SEAM
         if match.origin + match.length > source.exact:
             handicap += _INEXACT_HANDICAP
+        if _follows_late_change(match, source, prompt):
+            handicap, seam = handicap + _LATE_HANDICAP, LATE_SEAM
         if foreign <= common or is_same_chat:
-            candidates.append(_Candidate(foreign + missing + handicap, number, match))
+            candidates.append(_Candidate(foreign + missing + handicap, number, match, seam))
         alike += match.length
     return candidates
+
+
+def _follows_late_change(match: Match, source: Source, prompt: Tokens) -> bool:
+    if len(prompt) - match.target > LATE:
+        return False
+    # A guess may hold these very messages, and differ only in how many dropped out.
+    before = source.tokens[: match.origin][::-1][:LATE_SEAM], prompt[: match.target][::-1]
+    return shared_prefix_length(*before) < LATE_SEAM
 
 
 def _claim(
@@ -206,21 +226,16 @@ def _claim(
     """Each candidate, best first, takes the parts of the prompt that no better one took."""
     runs = []
     gaps = [(start, len(prompt) - TAIL)]
-    for _, number, (target, origin, length) in candidates:
+    for _, number, (target, origin, length), seam in candidates:
         left = []
         for gap_start, gap_stop in gaps:
             low, high = max(gap_start, target), min(gap_stop, target + length)
             high = last_end(sources[number].ends, origin + high - target) + target - origin
-            if high - low < SHORTEST_RUN:
+            first = max(low + SEAM, target + seam)
+            if high - low < SHORTEST_RUN or first >= high:
                 left.append((gap_start, gap_stop))
                 continue
-            is_late = low == target and len(prompt) - low <= LATE
-            # A guess may hold these very messages, and differ only in how many dropped out.
-            before = sources[number].tokens[:origin][::-1][:LATE_SEAM], prompt[:target][::-1]
-            follows_late_change = is_late and shared_prefix_length(*before) < LATE_SEAM
-            first = low + (LATE_SEAM if follows_late_change else SEAM)
-            if first < high:
-                runs.append(Run(number, origin + first - target, first, high - first))
+            runs.append(Run(number, origin + first - target, first, high - first))
             left += [(gap_start, low), (high, gap_stop)]
         gaps = [(low, high) for low, high in left if high - low >= SHORTEST_RUN]
     return sorted(runs, key=lambda run: run.target)

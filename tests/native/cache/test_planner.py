@@ -165,3 +165,28 @@ def test_a_later_passage_that_repeats_a_change_is_evaluated_again(before):
 
     assert not any(run.target < echo + 11 and echo < run.end for run in runs)
     assert len(new) - sum(run.length for run in runs) <= 11 + SEAM + TAIL + MOST_TOKENS
+
+
+def test_a_late_run_keeps_its_wide_seam_where_a_better_match_overlaps_its_start():
+    head, lore, end = CARD + chat("a", 10), LORE[:50], chat("a", 3, first=10)
+    higher_up = source(CARD + chat("a", 9) + lore + turn(("a", 9)) + end, tier=Tier.POOL)
+    other_lore = source(head + words("other lore", 60) + end)
+
+    made = plan(head + lore + end + turn("new"), higher_up, other_lore)
+
+    assert made.runs[-1].target >= len(head + lore) + LATE_SEAM
+
+
+@pytest.mark.parametrize("dropped", [0, 2])
+def test_a_guess_with_the_right_lore_serves_though_it_dropped_other_messages(dropped):
+    def version(first, lore):
+        return CARD + chat("a", 20 - first, first) + lore + chat("a", 3, first=20)
+
+    without_lore = source(version(1, []), tier=Tier.POOL)
+    with_lore = source(version(dropped, LORE), exact=300)
+    prompt = version(1, LORE) + turn("new")
+
+    made = plan(prompt, without_lore, with_lore)
+
+    assert made.runs[-1].source == 1
+    assert len(prompt) - made.reused == pytest.approx(100 + SEAM, abs=2)

@@ -54,3 +54,14 @@ def test_recorded_chats_evaluate_little_more_than_their_new_tokens(rig, name, ne
         engine.complete(turn.prompt + turn.reply)
 
     assert new_tokens <= sum(evaluated[1:]) <= (1.1 if name == "growing" else 1.5) * new_tokens
+
+
+def test_after_a_pause_lore_at_depth_evaluates_little_more_than_its_new_tokens(rig):
+    engine, evaluated = rig(one_layer_model(), ctx_size=4096), []
+
+    for turn in read_trace("lore-at-depth"):
+        evaluated.append(engine.complete(turn.prompt).usage.evaluated_tokens)
+        engine.complete(turn.prompt + turn.reply, 0)
+        engine.heal()
+
+    assert sum(evaluated[3:]) <= 1.2 * 576
