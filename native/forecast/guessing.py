@@ -18,6 +18,8 @@ _LEAST_CHANCE = 0.01
 _FADING = 0.85
 # The next message may be shorter or longer than those before it.
 _LENGTH_FACTORS = (0.6, 1.0, 1.4)
+# A frontend may count with another tokenizer.
+_MISCOUNTED_TOKENS = 64
 _MARKUP = re.compile(r"(?s).*[\n:\]>]")
 
 CountTokens = Callable[[str], int]
@@ -136,7 +138,8 @@ def _room(chat: Sequence[Turn[Any]], layouts: Sequence[Layout], count: CountToke
         for (earlier, later), length in zip(pairwise(layouts), lengths[1:], strict=True)
         if later.history and later.history[0] in earlier.history[1:]
     ]
-    if not refused:
+    # If the chat has outgrown it since, the message was deleted or the limit was raised.
+    if not refused or lengths[-1] > refused[-1] + _MISCOUNTED_TOKENS:
         return None
     return (max(lengths) + max(min(refused), *lengths)) // 2
 

@@ -82,6 +82,19 @@ def test_the_guess_follows_the_latest_swipe_and_its_continuation():
     assert_foreseen(guesses, frontend.send("Onward"), "Onward")
 
 
+def test_a_deleted_first_message_is_not_taken_for_a_full_context_for_long():
+    frontend, watcher = Frontend(), Watcher()
+
+    for number in range(6):
+        if number == 2:
+            del frontend.history[0]
+        prompt = frontend.send(sentence(("typed", number)))
+        frontend.keep(reply := sentence(("reply", number)))
+        guesses = watcher.guesses_after(prompt, reply)
+
+    assert_foreseen(guesses, frontend.send("Onward"), "Onward")
+
+
 @pytest.mark.parametrize(
     ("name", "least_share"),
     [
