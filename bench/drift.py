@@ -63,13 +63,20 @@ class Drift:
 
     def never_healed(self, turns: list[Turn], *, guesses: bool) -> Iterator[float | None]:
         """With `guesses`, each pause is long enough to splice them, and too short to heal."""
-        with self.rig(heal=False) as rig, self.rig() as exact:
+        return self._as_sent(turns, heal=False, pauses=guesses)
+
+    def paused(self, turns: list[Turn]) -> Iterator[float | None]:
+        """Each pause is long enough for all idle work."""
+        return self._as_sent(turns, heal=True, pauses=True)
+
+    def _as_sent(self, turns: list[Turn], *, heal: bool, pauses: bool) -> Iterator[float | None]:
+        with self.rig(heal=heal) as rig, self.rig() as exact:
             for turn in turns:
                 tokens, reference = self.reference(exact, rig.vocabulary.tokenize(turn.prompt))
                 reply = rig.complete(turn.prompt, forced=tokens)
                 yield mean_kl(reference, reply.logprobs) if reply.usage.moved_tokens else None
                 rig.complete(turn.prompt + turn.reply, 0)
-                if guesses:
+                if pauses:
                     rig.heal()
 
     def with_q4_weights(self, turns: list[Turn]) -> Iterator[float]:
@@ -119,7 +126,7 @@ def main() -> None:
     parser.add_argument("--traces", type=Path, default=BUILT_IN)
     parser.add_argument("--turns", type=int, help="stop each trace early")
     parser.add_argument("--quick", action="store_const", const=4, dest="turns")
-    parser.add_argument("--only", choices=["healed", "never-healed"])
+    parser.add_argument("--only", choices=["healed", "never-healed", "paused"])
     parser.add_argument("--guesses", action="store_true", help="never healed, but guessed ahead")
     parser.add_argument("--cache-type", default="f16")
     parser.add_argument("--threads", type=int)
@@ -129,7 +136,9 @@ def main() -> None:
     drift = Drift(smol_model(options.size), options.threads, options.cache_type)
     for name in options.names or trace_names(options.traces):
         turns = read_trace(name, options.traces)[: options.turns]
-        if options.only != "never-healed":
+        if options.only == "paused":
+            _collect(f"{name}, paused", drift.paused(turns))
+        elif options.only != "never-healed":
             _collect(f"{name}, healed", drift.healed(turns))
             print(f"{name}, healed against the cache off, last turn: {drift.floor(turns[-1]):.4f}")
         if options.q4:

@@ -51,6 +51,8 @@ class SpliceRules:
     # Evaluating this many tokens is no wait to a person, so seams may grow to use them up.
     unnoticed_tokens: int = 0
     least_seam: int = 0
+    # Nobody is waiting, so all the text after a late change is evaluated, and not just a seam.
+    is_thorough: bool = False
 
 
 @dataclass(frozen=True)

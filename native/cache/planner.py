@@ -46,7 +46,8 @@ class _Candidate(NamedTuple):
     difference: int
     source: int
     match: Match
-    seam: int
+    # Whether it follows a change among the last messages.
+    is_late: bool
 
 
 def plan_reuse(prompt: Tokens, sources: Sequence[Source], rules: SpliceRules) -> Plan:
@@ -60,7 +61,7 @@ def plan_reuse(prompt: Tokens, sources: Sequence[Source], rules: SpliceRules) ->
     start = prefix[-1].end if prefix else 0
     is_swipe = start == len(prompt) - 1
     candidates, reason = ([], None) if is_swipe else _candidates(prompt, sources, shared, start)
-    moved = _moved_runs(prompt, sources, candidates, start)
+    moved = _moved_runs(prompt, sources, candidates, start, rules)
     evaluated = len(prompt) - start - sum(run.length for run in moved)
     moved = _with_wider_seams(moved, rules, spare=rules.unnoticed_tokens - evaluated)
     moved = _outside_pictures(moved, prompt)
@@ -134,9 +135,14 @@ def _candidates(
 
 
 def _moved_runs(
-    prompt: Tokens, sources: Sequence[Source], candidates: list[_Candidate], start: int
+    prompt: Tokens,
+    sources: Sequence[Source],
+    candidates: list[_Candidate],
+    start: int,
+    rules: SpliceRules,
 ) -> list[Run]:
-    runs = _claim(candidates, sources, start, prompt)
+    usable = [each for each in candidates if not (rules.is_thorough and each.is_late)]
+    runs = _claim(usable, sources, start, prompt)
     changes = _changes([candidate.match for candidate in candidates], start)
     pieces = (_ended(run, sources) for run in without(runs, echoes(prompt, changes, runs)))
     kept = [run for run in pieces if run.length > 0]
@@ -201,13 +207,12 @@ def _ranked(
     is_same_chat = shared >= _LEAST_OPENING and common >= _SAME_CHAT_SHARE * len(prompt)
     for match in matches:
         foreign, missing = max(0, match.origin - alike), max(0, match.target - alike)
-        handicap, seam = _TIER_HANDICAP[source.tier], SEAM
+        is_late = _follows_late_change(match, source, prompt)
+        handicap = _TIER_HANDICAP[source.tier] + (_LATE_HANDICAP if is_late else 0)
         if match.origin + match.length > source.exact:
             handicap += _INEXACT_HANDICAP
-        if _follows_late_change(match, source, prompt):
-            handicap, seam = handicap + _LATE_HANDICAP, LATE_SEAM
         if foreign <= common or is_same_chat:
-            candidates.append(_Candidate(foreign + missing + handicap, number, match, seam))
+            candidates.append(_Candidate(foreign + missing + handicap, number, match, is_late))
         alike += match.length
     return candidates
 
@@ -226,12 +231,12 @@ def _claim(
     """Each candidate, best first, takes the parts of the prompt that no better one took."""
     runs = []
     gaps = [(start, len(prompt) - TAIL)]
-    for _, number, (target, origin, length), seam in candidates:
+    for _, number, (target, origin, length), is_late in candidates:
         left = []
         for gap_start, gap_stop in gaps:
             low, high = max(gap_start, target), min(gap_stop, target + length)
             high = last_end(sources[number].ends, origin + high - target) + target - origin
-            first = max(low + SEAM, target + seam)
+            first = max(low + SEAM, target + (LATE_SEAM if is_late else 0))
             if high - low < SHORTEST_RUN or first >= high:
                 left.append((gap_start, gap_stop))
                 continue

@@ -34,7 +34,7 @@ class Guesser:
         self._tokens_left = _MOST_CONTEXTS * scheduler.cache.capacity
         # All of a round's entries share them, so that the round counts once.
         self._marks: set[IdleKind] = set()
-        self._is_settled = False
+        self._is_settled = self.is_renewed = False
 
     def step(self) -> bool:
         """False if there was nothing to do."""
@@ -56,6 +56,7 @@ class Guesser:
         # It may not fit, and then neither will the request that it stands for.
         with suppress(RequestError):
             self._job = self._jobs.make(request, self._ending, is_unasked=True)
+            self._job.is_thorough = self.is_renewed
             self._scheduler.waiting.append(self._job)
             return
         self._waiting.popleft()
@@ -80,7 +81,8 @@ class Guesser:
             self._job = None
 
     def renew(self) -> None:
-        """After the chat has healed: what was spliced from its old cells is made again."""
+        """After the chat has healed: what was spliced in haste is made again, thoroughly."""
+        self.is_renewed = True
         stale = [guess for guess, entry in self._entries.items() if entry.exact < len(entry.tokens)]
         for guess in stale:
             self._entries[guess].is_being_renewed = True

@@ -67,7 +67,7 @@ class IdleWork:
             return self._heal(self._healer, chat)
         if guesser is None:
             return False
-        if self._has_healed:
+        if self._has_healed or (self._healer and not guesser.is_renewed):
             self._has_healed = False
             guesser.renew()
             return True

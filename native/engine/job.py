@@ -52,6 +52,8 @@ class Job:
     ) -> None:
         """`seed` is for a request that has none. Raises `RequestError` for one that cannot run."""
         self.is_unasked = is_unasked
+        # Set for a guess that has time to spare.
+        self.is_thorough = False
         self.request = request
         self.events, self.adapters = events, adapters
         self.prompt = fit_prompt(

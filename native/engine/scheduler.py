@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from tapster.native.arrays import Logits, shared_prefix_length
 from tapster.native.cache.cache import Cache
@@ -198,7 +199,7 @@ class Scheduler:
             job.request.owner,
             room,
             reuse=self._reuses(job),
-            rules=self._policy.rules(job.request),
+            rules=replace(self._policy.rules(job.request), is_thorough=job.is_thorough),
             adapters=job.adapters,
             purpose=job.purpose,
         )

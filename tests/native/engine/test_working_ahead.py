@@ -40,6 +40,24 @@ def test_after_a_pause_only_the_users_words_are_evaluated_and_the_reply_is_colds
     assert (engine.cache.payoff.used["guessing"], engine.cache.payoff.done["guessing"]) == (1, 1)
 
 
+def test_even_an_unlikely_guess_reads_all_the_text_after_its_lore_anew(rig):
+    engine, frontend = rig(), Frontend(note_depth=5)
+    for number in range(6):
+        frontend.note = sentence(("lore", number))
+        prompt = frontend.send(sentence(("typed", number)))
+        frontend.keep(reply := sentence(("reply", number)))
+        engine.complete(prompt, forced=list(reply.encode()), cache_mode="exact")
+    engine.complete(prompt, forced=list(reply.encode()))
+
+    engine.heal()
+    frontend.note = sentence(("lore", 1))
+    reply = engine.complete(frontend.send("Onward."), 6)
+
+    assert reply.usage.evaluated_tokens == unknown_tokens(engine, "Onward.")
+    assert reply.usage.moved_tokens == 0
+    assert distance_from_cold(reply, rig()) < NOISE
+
+
 @pytest.mark.parametrize("limit", [{"idle_seconds": 0}, {"ram_mib": 0}])
 def test_nothing_is_guessed_without_idle_seconds_or_ram_for_the_real_chat(rig, limit):
     engine, frontend = rig(cache={"mode": "exact", **limit}), Frontend(note=sentence("note"))
