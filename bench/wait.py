@@ -13,7 +13,7 @@ import numpy as np
 
 from bench.cache_runs import Bench, evaluated, new_in, seconds
 from bench.replay import FirstToken, play, tokens_of
-from bench.traces import CONTEXT, read_trace
+from bench.traces import CONTEXT, Turn, read_trace
 from tapster.native.libllama.context import Slice
 from tapster.native.loading.hardware import default_threads
 from tests.support.models import smol_model
@@ -59,8 +59,11 @@ def _ratios(own: list[FirstToken], other: list[FirstToken]) -> str:
     return f"sum {seconds(own) / seconds(other):.2f}, median turn {turns:.2f}, tokens {tokens:.2f}"
 
 
-def compare(bench: Bench, bare: Bare, name: str, turns: int | None, pythons: list[Path]) -> None:
-    chat, sums = read_trace(name)[:turns], np.zeros(2)
+def _round(
+    bench: Bench, bare: Bare, chat: list[Turn], pythons: list[Path]
+) -> tuple[list[list[FirstToken]], list[tuple[float, float]]]:
+    """Each server's turns, and each turn's bare seconds for its evaluated and its new tokens."""
+    bare_seconds = []
     with ExitStack() as stack:
         ours = stack.enter_context(bench.ours(smol_model(), noticed_seconds=0.2))
         servers = [ours, *(stack.enter_context(_earlier(bench, python)) for python in pythons)]
@@ -73,17 +76,31 @@ def compare(bench: Bench, bare: Bare, name: str, turns: int | None, pythons: lis
                 results[server].append(play(server, turn))
                 time.sleep(_SETTLE_SECONDS)
             length, count = len(tokens_of(ours, turn.prompt)), results[ours][-1].timings["prompt_n"]
-            sums += bare.seconds(count, length), bare.seconds(new, length)
-    own, *others = results.values()
-    shares = [f"{1 - total / seconds(own):.0%}" for total in sums]
-    cells = [name, f"{seconds(own):.1f}", *shares, *(_ratios(own, other) for other in others)]
-    print(f"| {' | '.join(cells)} |", flush=True)
+            bare_seconds.append((bare.seconds(count, length), bare.seconds(new, length)))
+    return list(results.values()), bare_seconds
+
+
+def _fastest(rounds: tuple[list[FirstToken], ...]) -> list[FirstToken]:
+    """A busy machine only ever adds time, so each turn counts with its best round."""
+    return [min(tries, key=lambda each: each.seconds) for tries in zip(*rounds, strict=True)]
+
+
+def compare(
+    bench: Bench, bare: Bare, chat: list[Turn], pythons: list[Path], rounds: int
+) -> list[str]:
+    played, bare_seconds = zip(
+        *(_round(bench, bare, chat, pythons) for _ in range(rounds)), strict=True
+    )
+    own, *others = map(_fastest, zip(*played, strict=True))
+    shares = [f"{1 - total / seconds(own):.0%}" for total in np.min(bare_seconds, 0).sum(0)]
+    return [f"{seconds(own):.1f}", *shares, *(_ratios(own, other) for other in others)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=_TRACES)
     parser.add_argument("--turns", type=int, help="stop each trace early")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--against", type=Path, nargs="*", default=[], metavar="PYTHON")
     parser.add_argument("--threads", type=int, default=default_threads())
     options = parser.parse_args()
@@ -96,7 +113,9 @@ def main() -> None:
     ):
         bench, bare = Bench(Path(scratch), options.threads), Bare(rig)
         for name in options.names:
-            compare(bench, bare, name, options.turns, options.against)
+            chat = read_trace(name)[: options.turns]
+            cells = compare(bench, bare, chat, options.against, options.rounds)
+            print(f"| {' | '.join([name, *cells])} |", flush=True)
 
 
 if __name__ == "__main__":
