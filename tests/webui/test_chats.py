@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
+from websockets.exceptions import ConnectionClosed
 
 from tapster.webui.chats import asking
 from tapster.webui.chats.records import Line, Swipe
@@ -79,11 +81,26 @@ def test_a_text_past_the_limit_is_refused_by_name(server):
 
     assert "200,000 characters" in submit(server, f"{chat.url}/send", text="x" * 200_001).text
     assert "4 MiB" in submit(server, f"{chat.url}/send", text="x" * 2**22).text
-    with chat.socket() as socket, pytest.raises(Exception, match="1009"):
+    with chat.socket() as socket, pytest.raises(ConnectionClosed, match="1009"):
         socket.send("x" * (2**20 + 1))
         while True:
             socket.recv(30)
     assert len(chat.rows) == 1
+
+
+def test_a_socket_that_is_cut_off_while_it_is_being_told_logs_no_fault(server):
+    chat = OpenChat.start(server, "maren")
+    header_of_a_huge_text = b"\x81\xff" + (2**30).to_bytes(8) + bytes(4)
+
+    # The fault needs the cut to fall in the very moment of the first fragments.
+    for number in range(400):
+        with chat.socket() as socket:
+            time.sleep(number % 40 / 10_000)
+            socket.socket.sendall(header_of_a_huge_text)
+            with pytest.raises(ConnectionClosed, match="1009"):
+                list(socket)
+
+    assert "Traceback" not in server.log
 
 
 def test_a_second_swipe_was_written_ahead(serve, tmp_path):

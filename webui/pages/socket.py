@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from starlette.concurrency import run_in_threadpool
 from starlette.routing import BaseRoute, WebSocketRoute
@@ -67,8 +68,10 @@ class SocketPages(Pages):
                 await self._serve(socket, await self.room(socket))
             except TapsterError as error:
                 name = "deleted" if isinstance(error, NoSuchChat) else "alert"
-                await socket.send_text(await run_in_threadpool(render, name, message=str(error)))
-                await socket.close(_POLICY_VIOLATION)
+                text = await run_in_threadpool(render, name, message=str(error))
+                with _disconnecting_if_closed():
+                    await socket.send_text(text)
+                    await socket.close(_POLICY_VIOLATION)
 
     async def _serve(self, socket: WebSocket, room: Room) -> None:
         watcher = Watcher()
@@ -95,10 +98,20 @@ class SocketPages(Pages):
             view = View.of(room, cast, self.store, self.service)
             text = await run_in_threadpool(screen.fragments, view, changed, is_new_cast=is_new_cast)
             if text:
-                await socket.send_text(text)
+                with _disconnecting_if_closed():
+                    await socket.send_text(text)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LOADING_POLL_SECONDS if view.activity else None):
                     await watcher.woken.wait()
+
+
+@contextmanager
+def _disconnecting_if_closed() -> Iterator[None]:
+    """uvicorn closes a socket itself after a bad frame or a lost ping, and then refuses a send."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise WebSocketDisconnect from error
 
 
 async def _listen(socket: WebSocket, room: Room) -> None:
