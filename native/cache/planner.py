@@ -207,11 +207,11 @@ def _ranked(
     is_same_chat = shared >= _LEAST_OPENING and common >= _SAME_CHAT_SHARE * len(prompt)
     for match in matches:
         foreign, missing = max(0, match.origin - alike), max(0, match.target - alike)
-        is_late = _follows_late_change(match, source, prompt)
-        handicap = _TIER_HANDICAP[source.tier] + (_LATE_HANDICAP if is_late else 0)
-        if match.origin + match.length > source.exact:
-            handicap += _INEXACT_HANDICAP
         if foreign <= common or is_same_chat:
+            is_late = _follows_late_change(match, source, prompt)
+            handicap = _TIER_HANDICAP[source.tier] + (_LATE_HANDICAP if is_late else 0)
+            if match.origin + match.length > source.exact:
+                handicap += _INEXACT_HANDICAP
             candidates.append(_Candidate(foreign + missing + handicap, number, match, is_late))
         alike += match.length
     return candidates

@@ -34,7 +34,9 @@ class Guesser:
         self._tokens_left = _MOST_CONTEXTS * scheduler.cache.capacity
         # All of a round's entries share them, so that the round counts once.
         self._marks: set[IdleKind] = set()
-        self._is_settled = self.is_renewed = False
+        self._is_settled = self._is_renewed = False
+        # Set again whenever a chat heals, since the guesses were spliced from its old cells.
+        self.needs_renewal = True
 
     def step(self) -> bool:
         """False if there was nothing to do."""
@@ -55,8 +57,9 @@ class Guesser:
         request = self._request.model_copy(update=changes)
         # It may not fit, and then neither will the request that it stands for.
         with suppress(RequestError):
-            self._job = self._jobs.make(request, self._ending, is_unasked=True)
-            self._job.is_thorough = self.is_renewed
+            self._job = self._jobs.make(
+                request, self._ending, is_unasked=True, is_thorough=self._is_renewed
+            )
             self._scheduler.waiting.append(self._job)
             return
         self._waiting.popleft()
@@ -82,7 +85,7 @@ class Guesser:
 
     def renew(self) -> None:
         """After the chat has healed: what was spliced in haste is made again, thoroughly."""
-        self.is_renewed = True
+        self._is_renewed, self.needs_renewal = True, False
         stale = [guess for guess, entry in self._entries.items() if entry.exact < len(entry.tokens)]
         for guess in stale:
             self._entries[guess].is_being_renewed = True

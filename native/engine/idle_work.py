@@ -34,7 +34,6 @@ class IdleWork:
         self._scheduler, self._cache, self._interrupted = scheduler, scheduler.cache, interrupted
         self._foresight, self._healer, self._check = foresight, healer, check
         self._most_seconds, self._spent_seconds = most_seconds, 0.0
-        self._has_healed = False
 
     def step(self, idle_seconds: float) -> float | None:
         """Returns the seconds until there is more to do, or None if there never will be."""
@@ -63,12 +62,12 @@ class IdleWork:
         if any(work.step() for work in quick if work):
             return True
         if self._healer and (chat := self._healer.next_chat()):
-            self._has_healed = True
+            if guesser:
+                guesser.needs_renewal = True
             return self._heal(self._healer, chat)
         if guesser is None:
             return False
-        if self._has_healed or (self._healer and not guesser.is_renewed):
-            self._has_healed = False
+        if self._healer and guesser.needs_renewal:
             guesser.renew()
             return True
         for guess in guesser.worth_healing:

@@ -48,12 +48,13 @@ class Job:
         adapters: Adapters = (),
         gallery: Gallery | None = None,
         is_unasked: bool = False,
+        is_thorough: bool = False,
         seed: int | None = None,
     ) -> None:
         """`seed` is for a request that has none. Raises `RequestError` for one that cannot run."""
         self.is_unasked = is_unasked
-        # Set for a guess that has time to spare.
-        self.is_thorough = False
+        # For a guess that has time to spare.
+        self.is_thorough = is_thorough
         self.request = request
         self.events, self.adapters = events, adapters
         self.prompt = fit_prompt(

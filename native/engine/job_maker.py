@@ -26,6 +26,7 @@ class JobMaker:
         events: EventSink,
         *,
         is_unasked: bool = False,
+        is_thorough: bool = False,
         seed: int | None = None,
     ) -> Job:
         """Raises `RequestError` for a request that the model cannot take."""
@@ -38,5 +39,6 @@ class JobMaker:
             adapters=adapters_in_force(request.lora, self.adapter_files),
             gallery=self.gallery,
             is_unasked=is_unasked,
+            is_thorough=is_thorough,
             seed=seed,
         )

@@ -35,6 +35,17 @@ def test_a_deleted_word_is_forgotten_at_any_depth(rig):
         assert mean_kl(cold.logprobs, after.logprobs) < 0.05
 
 
+def evaluated_in(rig, name, *, pauses=False):
+    """For each turn of a recorded chat."""
+    engine, evaluated = rig(one_layer_model(), ctx_size=4096), []
+    for turn in read_trace(name):
+        evaluated.append(engine.complete(turn.prompt).usage.evaluated_tokens)
+        engine.complete(turn.prompt + turn.reply, 0)
+        if pauses:
+            engine.heal()
+    return evaluated
+
+
 @pytest.mark.parametrize(
     ("name", "new_tokens"),
     [
@@ -47,21 +58,10 @@ def test_a_deleted_word_is_forgotten_at_any_depth(rig):
     ],
 )
 def test_recorded_chats_evaluate_little_more_than_their_new_tokens(rig, name, new_tokens):
-    engine, evaluated = rig(one_layer_model(), ctx_size=4096), []
-
-    for turn in read_trace(name):
-        evaluated.append(engine.complete(turn.prompt).usage.evaluated_tokens)
-        engine.complete(turn.prompt + turn.reply)
+    evaluated = evaluated_in(rig, name)
 
     assert new_tokens <= sum(evaluated[1:]) <= (1.1 if name == "growing" else 1.5) * new_tokens
 
 
 def test_after_a_pause_lore_at_depth_evaluates_little_more_than_its_new_tokens(rig):
-    engine, evaluated = rig(one_layer_model(), ctx_size=4096), []
-
-    for turn in read_trace("lore-at-depth"):
-        evaluated.append(engine.complete(turn.prompt).usage.evaluated_tokens)
-        engine.complete(turn.prompt + turn.reply, 0)
-        engine.heal()
-
-    assert sum(evaluated[3:]) <= 1.2 * 576
+    assert sum(evaluated_in(rig, "lore-at-depth", pauses=True)[3:]) <= 1.2 * 576

@@ -12,13 +12,17 @@ from tests.support.frontend import Frontend, sentence
 KINDS = ["llama", "sliding-window", "hybrid", "recurrent", "absolute"]
 
 
+def take_turn(engine, frontend, number, **fields):
+    """Returns the prompt."""
+    prompt = frontend.send(sentence(("typed", number)))
+    frontend.keep(reply := sentence(("reply", number)))
+    engine.complete(prompt, forced=list(reply.encode()), **fields)
+    return prompt
+
+
 def talk(engine, frontend, turns=3, **fields):
     """Returns the last prompt."""
-    for number in range(turns):
-        prompt = frontend.send(sentence(("typed", number)))
-        frontend.keep(reply := sentence(("reply", number)))
-        engine.complete(prompt, forced=list(reply.encode()), **fields)
-    return prompt
+    return [take_turn(engine, frontend, number, **fields) for number in range(turns)][-1]
 
 
 def unknown_tokens(engine, typed):
@@ -44,10 +48,8 @@ def test_even_an_unlikely_guess_reads_all_the_text_after_its_lore_anew(rig):
     engine, frontend = rig(), Frontend(note_depth=5)
     for number in range(6):
         frontend.note = sentence(("lore", number))
-        prompt = frontend.send(sentence(("typed", number)))
-        frontend.keep(reply := sentence(("reply", number)))
-        engine.complete(prompt, forced=list(reply.encode()), cache_mode="exact")
-    engine.complete(prompt, forced=list(reply.encode()))
+        prompt = take_turn(engine, frontend, number, cache_mode="exact")
+    engine.complete(prompt, forced=list(sentence(("reply", number)).encode()))
 
     engine.heal()
     frontend.note = sentence(("lore", 1))
@@ -129,9 +131,7 @@ def test_wherever_the_pause_ends_what_idle_work_has_gained_is_kept(rig):
         for number in range(5):
             # The context is full, so each turn drops the oldest messages.
             del frontend.history[:2]
-            prompt = frontend.send(sentence(("typed", number)))
-            frontend.keep(reply := sentence(("reply", number)))
-            engine.complete(prompt, forced=list(reply.encode()))
+            take_turn(engine, frontend, number)
         engine.save()
         engine.scheduler.idle_pace = Pace(0, 64, 64)
         is_unfinished = all(engine.idle_step() for _ in range(idle_steps))
