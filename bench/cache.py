@@ -8,7 +8,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench.cache_runs import PEER_SETTINGS, Bench, Timed, evaluated, seconds
+from bench.cache_runs import LEARNED, PEER_SETTINGS, Bench, Timed, evaluated, seconds
 from bench.overhead import planning_seconds
 from bench.plot import plot_times
 from bench.traces import BUILT_IN, Turn, read_trace, trace_names
@@ -19,8 +19,6 @@ _COUNTS = (
 )
 _TIMES = "| trace | llama-server, s | Tapster, s | times faster |"
 _PAUSED = " with a pause, s | times faster | evaluated / new, with a pause |"
-# Habits are learned on the first three turns, of which the lists leave one out.
-_LEARNED = slice(2, None)
 
 
 def _row(*cells: object) -> str:
@@ -42,7 +40,7 @@ def _timed_cells(timed: Timed, new: list[int]) -> list[str]:
     for side in filter(None, (timed.ours, timed.paused)):
         cells += [f"{seconds(side):.1f}", f"{theirs / seconds(side):.1f}"]
     if timed.paused:
-        cells.append(f"{evaluated(timed.paused[_LEARNED]) / sum(new[_LEARNED]):.2f}")
+        cells.append(f"{evaluated(timed.paused[LEARNED]) / sum(new[LEARNED]):.2f}")
     return cells
 
 

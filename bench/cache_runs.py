@@ -14,6 +14,10 @@ from tests.support.models import one_layer_model, smol_model
 from tests.support.server import ServerProcess, tapster
 
 PEER_SETTINGS = ((), ("--cache-reuse", 32))
+# Habits are learned on the first three turns, of which the lists leave one out.
+LEARNED = slice(2, None)
+# After a turn a server copies the chat to RAM, which would slow the next one's.
+SETTLE_SECONDS = 0.2
 _SWIPE = {"n_predict": 100, "ignore_eos": True, "temperature": 0.8}
 _SWIPES = 4
 

@@ -1,4 +1,4 @@
-"""Holds the wait for a first token against bare decoding, and against earlier versions of Tapster.
+"""Holds the wait for a first token against bare decoding, with and without a pause before it.
 
 Bare decoding is one call of llama.cpp on as many tokens, at the end of as long a context.
 """
@@ -6,24 +6,24 @@ Bare decoding is one call of llama.cpp on as many tokens, at the end of as long 
 import argparse
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
-from bench.cache_runs import Bench, evaluated, new_in, seconds
-from bench.replay import FirstToken, play, tokens_of
+from bench.cache_runs import LEARNED, SETTLE_SECONDS, Bench, new_in, wait_out
+from bench.replay import play, tokens_of
 from bench.traces import CONTEXT, Turn, read_trace
 from tapster.native.libllama.context import Slice
 from tapster.native.loading.hardware import default_threads
+from tapster.native.settings import CacheSettings
 from tests.support.models import smol_model
 from tests.support.rig import Rig
-from tests.support.server import ServerProcess
 
-_TRACES = ("growing", "overflow", "lorebook", "group", "chat-api", "edits", "moving-note")
-
-# After a turn a server copies the chat to RAM, which would slow the next one's.
-_SETTLE_SECONDS = 0.2
+_TRACES = ("growing", "overflow", "lorebook", "group", "moving-note")
+_HEAD = (
+    "| trace | with no pause, s | beyond the tokens evaluated | beyond the new ones "
+    "| with a pause, s | beyond the new ones |"
+)
 
 
 class Bare:
@@ -47,53 +47,37 @@ class Bare:
         return time.perf_counter() - started
 
 
-def _earlier(bench: Bench, python: Path) -> ServerProcess:
-    folder = Path(tempfile.mkdtemp(dir=bench.scratch))
-    command = [python, "-m", "tapster.proxy", "--data-dir", folder, "--no-heal"]
-    return ServerProcess([*command, *bench.flags(smol_model())], folder)
-
-
-def _ratios(own: list[FirstToken], other: list[FirstToken]) -> str:
-    turns = np.median([one.seconds / two.seconds for one, two in zip(own, other, strict=True)])
-    tokens = evaluated(own) / evaluated(other)
-    return f"sum {seconds(own) / seconds(other):.2f}, median turn {turns:.2f}, tokens {tokens:.2f}"
-
-
-def _round(
-    bench: Bench, bare: Bare, chat: list[Turn], pythons: list[Path]
-) -> tuple[list[list[FirstToken]], list[tuple[float, float]]]:
-    """Each server's turns, and each turn's bare seconds for its evaluated and its new tokens."""
-    bare_seconds = []
-    with ExitStack() as stack:
-        ours = stack.enter_context(bench.ours(smol_model(), noticed_seconds=0.2))
-        servers = [ours, *(stack.enter_context(_earlier(bench, python)) for python in pythons)]
-        results = {server: [] for server in servers}
-        for server in servers:
+def _round(bench: Bench, bare: Bare, chat: list[Turn], pause: float) -> list[list[float]]:
+    """Each turn's seconds: hurried, paused, and bare for the evaluated and for the new tokens."""
+    turns = []
+    with (
+        bench.ours(smol_model(), noticed_seconds=CacheSettings().noticed_seconds) as hurried,
+        bench.ours(smol_model(), pause=pause) as paused,
+    ):
+        for server in (hurried, paused):
             play(server, chat[0])
-        for turn, new in zip(chat[1:], new_in(ours, chat), strict=True):
-            # Each goes first as often as the others.
-            for server in (servers := [*servers[1:], servers[0]]):
-                results[server].append(play(server, turn))
-                time.sleep(_SETTLE_SECONDS)
-            length, count = len(tokens_of(ours, turn.prompt)), results[ours][-1].timings["prompt_n"]
-            bare_seconds.append((bare.seconds(count, length), bare.seconds(new, length)))
-    return list(results.values()), bare_seconds
+        for turn, new in zip(chat[1:], new_in(hurried, chat), strict=True):
+            wait_out(paused, pause)
+            own = play(hurried, turn)
+            time.sleep(SETTLE_SECONDS)
+            length = len(tokens_of(hurried, turn.prompt))
+            bare_seconds = [bare.seconds(n, length) for n in (own.timings["prompt_n"], new)]
+            turns.append([own.seconds, play(paused, turn).seconds, *bare_seconds])
+    return turns
 
 
-def _fastest(rounds: tuple[list[FirstToken], ...]) -> list[FirstToken]:
-    """A busy machine only ever adds time, so each turn counts with its best round."""
-    return [min(tries, key=lambda each: each.seconds) for tries in zip(*rounds, strict=True)]
-
-
-def compare(
-    bench: Bench, bare: Bare, chat: list[Turn], pythons: list[Path], rounds: int
-) -> list[str]:
-    played, bare_seconds = zip(
-        *(_round(bench, bare, chat, pythons) for _ in range(rounds)), strict=True
-    )
-    own, *others = map(_fastest, zip(*played, strict=True))
-    shares = [f"{1 - total / seconds(own):.0%}" for total in np.min(bare_seconds, 0).sum(0)]
-    return [f"{seconds(own):.1f}", *shares, *(_ratios(own, other) for other in others)]
+def compare(bench: Bench, bare: Bare, chat: list[Turn], pause: float, rounds: int) -> list[str]:
+    # A busy machine only ever adds time, so each turn counts with its best round.
+    best = np.min([_round(bench, bare, chat, pause) for _ in range(rounds)], axis=0)
+    hurried, _, bare_evaluated, bare_new = best.sum(0)
+    _, paused, _, bare_learned = best[LEARNED].sum(0)
+    return [
+        f"{hurried:.1f}",
+        f"{1 - bare_evaluated / hurried:.0%}",
+        f"{1 - bare_new / hurried:.0%}",
+        f"{paused:.1f}",
+        f"{1 - bare_learned / paused:.0%}",
+    ]
 
 
 def main() -> None:
@@ -101,12 +85,10 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=_TRACES)
     parser.add_argument("--turns", type=int, help="stop each trace early")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--against", type=Path, nargs="*", default=[], metavar="PYTHON")
+    parser.add_argument("--pause", type=float, default=20, help="seconds between turns")
     parser.add_argument("--threads", type=int, default=default_threads())
     options = parser.parse_args()
-    print(
-        "| trace | wait, s | beyond the tokens evaluated | beyond the new ones | of the others' |"
-    )
+    print(_HEAD)
     with (
         tempfile.TemporaryDirectory() as scratch,
         Rig(smol_model(), ctx_size=CONTEXT, threads=options.threads) as rig,
@@ -114,7 +96,7 @@ def main() -> None:
         bench, bare = Bench(Path(scratch), options.threads), Bare(rig)
         for name in options.names:
             chat = read_trace(name)[: options.turns]
-            cells = compare(bench, bare, chat, options.against, options.rounds)
+            cells = compare(bench, bare, chat, options.pause, options.rounds)
             print(f"| {' | '.join([name, *cells])} |", flush=True)
 
 
