@@ -13,9 +13,9 @@ import numpy as np
 from bench.quantized import q4_copy
 from bench.traces import BUILT_IN, CONTEXT, Turn, read_trace, trace_names
 from tapster.native.pinned import COMMIT
-from tests.support.llama_source import WORK_DIR
 from tests.support.models import smol_model
 from tests.support.rig import Rig, mean_kl
+from tests.support.work_folder import WORK_DIR
 
 REPLY_TOKENS = 32
 _REFERENCES = WORK_DIR / "references"

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from bench.speed import Client, compare
 from tapster.native import pinned
-from tests.support.llama_source import WORK_DIR
 from tests.support.models import smol_model
-from tests.support.release import Mirror, release_archive, write_table
+from tests.support.release import Mirror, packed, release_build, write_table
 from tests.support.server import ServerProcess, tapster
+from tests.support.work_folder import WORK_DIR
 
 ROOT = Path(__file__).parents[1]
 _ARCHIVE = "llama.tar.gz"
@@ -40,7 +40,7 @@ def _install(requirement: object, venv: Path, path: str) -> float:
 
 
 def _first_reply(venv: Path, scratch: Path, path: str) -> float:
-    release = release_archive(all_variants=True).read_bytes()
+    release = packed(release_build(all_variants=True))
     (table,) = venv.rglob("tapster/proxy/builds/releases.toml")
     write_table(table, _ARCHIVE, release)
     bare = dict.fromkeys(("CXX", "CMAKE_ARGS", "LLAMA_CPP_LIB_PATH"), "")

@@ -5,8 +5,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from tests.support.llama_source import WORK_DIR, llama_source
+from tests.support.llama_source import llama_source
 from tests.support.server import ServerProcess
+from tests.support.work_folder import WORK_DIR
 
 _OFF = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
 

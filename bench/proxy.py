@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
 
-import httpx
+import httpx2
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
@@ -69,7 +69,7 @@ def added_time(direct: ServerProcess, proxy: ServerProcess) -> None:
 async def many_streams(url: str) -> None:
     open_now = most_open = 0
 
-    async def is_whole(client: httpx.AsyncClient, number: int) -> bool:
+    async def is_whole(client: httpx2.AsyncClient, number: int) -> bool:
         nonlocal open_now, most_open
         body, text = {"prompt": f"s{number}", "max_tokens": PIECES, "stream": True}, ""
         async with client.stream("POST", "/v1/completions", json=body) as response:
@@ -80,8 +80,8 @@ async def many_streams(url: str) -> None:
         open_now -= 1
         return text == "".join(f"s{number}:{n} " for n in range(PIECES))
 
-    async with httpx.AsyncClient(
-        base_url=url, limits=httpx.Limits(), timeout=120, trust_env=False
+    async with httpx2.AsyncClient(
+        base_url=url, limits=httpx2.Limits(), timeout=120, trust_env=False
     ) as client:
         whole = await asyncio.gather(*(is_whole(client, number) for number in range(STREAMS)))
     print(f"{sum(whole)} of {STREAMS} streams whole and unmixed; {most_open} were open at once")

@@ -13,10 +13,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from bench.peer import program
-from tests.support.llama_source import WORK_DIR, llama_library, llama_source
+from tests.support.llama_source import llama_library, llama_source
 from tests.support.other_packages import python_environment
 from tests.support.scripted_model import write_babbling_model
 from tests.support.server import free_port
+from tests.support.work_folder import WORK_DIR
 
 _FILES = (
     *("basic", "chat_completion", "compat_anthropic", "compat_oai_responses", "completion"),

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 
-import httpx
+import httpx2
 import numpy as np
 
 from tests.support.apis import APIS, call, text_of
@@ -34,7 +34,7 @@ def _reader_of_the_lull() -> str | None:
 class Client:
     def __init__(self, server: ServerProcess, word: str) -> None:
         self._server, self._word, self._chance = server, word, random.Random(word)
-        self._http = httpx.Client(base_url=server.url, timeout=_HANG_SECONDS, trust_env=False)
+        self._http = httpx2.Client(base_url=server.url, timeout=_HANG_SECONDS, trust_env=False)
         self._lines: list[str] = []
         self._page = OpenChat.start(server, "pell-hartwick")
         self._frontend = Frontend(note=f"The word is {word}.")
@@ -66,9 +66,9 @@ class Client:
             self.counts[act.__name__] += 1
             try:
                 act()
-            except httpx.TimeoutException:
+            except httpx2.TimeoutException:
                 self.counts["FAULT: hung"] += 1
-            except (AssertionError, httpx.HTTPError) as error:
+            except (AssertionError, httpx2.HTTPError) as error:
                 is_told = "The engine stopped" in str(error)
                 self.counts[
                     "told of a kill" if is_told else f"FAULT: {act.__name__}: {str(error)[:200]}"

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import cycle, islice, pairwise
 from pathlib import Path
 
-import httpx
+import httpx2
 import numpy as np
 from PIL import Image
 
@@ -47,7 +47,7 @@ def _ask(
     url: str, fields: dict[str, str] | None = None, file: tuple[str, Path] | None = None
 ) -> str:
     """Runs in another process, so that it takes no time from the one that reads the stream."""
-    with httpx.Client(headers={"HX-Request": "true"}, timeout=600, trust_env=False) as client:
+    with httpx2.Client(headers={"HX-Request": "true"}, timeout=600, trust_env=False) as client:
         if fields is None and file is None:
             answer = client.get(url)
         else:

@@ -23,7 +23,7 @@ _HEAD = "| trace | the other, s | this one, s | ratio | ratio of tokens | twins 
 
 def _other(bench: Bench, python: Path) -> ServerProcess:
     folder = Path(tempfile.mkdtemp(dir=bench.scratch))
-    command = [python, "-m", "tapster.proxy", "--data-dir", folder, "--no-heal"]
+    command = [python, "-m", "tapster", "--data-dir", folder, "--no-heal"]
     return ServerProcess([*command, *bench.flags(smol_model())], folder)
 
 

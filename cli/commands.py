@@ -29,7 +29,8 @@ def import_files(config: Config, options: argparse.Namespace) -> int:
 
 def _import_one(path: Path, library: Library, options: argparse.Namespace) -> str:
     # Imported here, to keep Pillow out of the server's memory.
-    from tapster.presets.importing.importer import IsAChat, import_file
+    from tapster.presets.importing.importer import import_file
+    from tapster.presets.importing.outcome import IsAChat
 
     try:
         imported = import_file(

@@ -167,6 +167,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="on|off|auto",
         help="flash attention (auto)",
     )
+    model.add_argument(
+        "--repack", action=switch, help="rearrange weights for the CPU's fastest kernels (on)"
+    )
+    model.add_argument("-nr", dest="repack", action="store_false", help="as --no-repack")
     model.add_argument("--mmap", action=switch, help="map the file, and do not copy it to RAM (on)")
     model.add_argument(
         "--mlock", action=switch, help="keep the system from paging the model out (off)"

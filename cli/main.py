@@ -12,12 +12,15 @@ from pathlib import Path
 from tapster.cli import commands
 from tapster.cli.check import check
 from tapster.cli.flags import read_flags
+from tapster.cli.log_file import LINE
 from tapster.cli.server import serve
 from tapster.native.cache.file_names import clear_folder
 from tapster.native.errors import StartupError
+from tapster.proxy import progress
 from tapster.proxy.config import Config, load_config
 from tapster.proxy.models.local import LocalSource
 
+_INTERRUPTED = 130
 _COMMANDS = {
     "import": (commands.import_files, "Store cards, lorebooks and other programs' presets."),
     "list": (commands.list_files, "Show what is stored, and what is wrong with any of it."),
@@ -74,9 +77,11 @@ def _dry_run(config: Config) -> None:
 
 
 def _run_model(arguments: Sequence[str], *, checks: bool) -> int:
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format=LINE, datefmt="%H:%M:%S")
     flags = read_flags(arguments)
     usual = logging.WARNING if checks else logging.INFO
+    # A check has a report of its own, but its downloads must not be silent.
+    logging.getLogger(progress.__name__).setLevel(logging.INFO)
     logging.getLogger("tapster").setLevel(logging.DEBUG if flags.pop("verbose", False) else usual)
     os.environ.update(flags.pop("environment", {}))
     clears, is_dry = flags.pop("clear_cache", False), flags.pop("dry_run", False)
@@ -101,3 +106,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except StartupError as error:
         print(f"tapster: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED

@@ -7,14 +7,19 @@ import os
 import signal
 import socket
 import sys
+from contextlib import ExitStack, suppress
 
+import psutil
 import uvicorn
 
 from tapster.cli import data_folder
 from tapster.cli.app import build_app
+from tapster.cli.log_file import log_to_file
 from tapster.native.errors import StartupError
+from tapster.native.stop_signals import STOP_SIGNALS, on_console_close
 from tapster.proxy.config import Config
 from tapster.proxy.models.finding import is_downloading
+from tapster.proxy.progress import reporting
 from tapster.proxy.serving.embedders import Embedders
 from tapster.proxy.serving.service import Service
 from tapster.webui.limits import MOST_SOCKET_BYTES
@@ -68,8 +73,9 @@ class _Server(uvicorn.Server):
         await asyncio.wait([self._loading])
         # First, so that running replies end with a reason and hold no connection open.
         closing = asyncio.gather(self._service.close(), self._embedders.close())
-        while not (closing.done() or self.force_exit):
-            await asyncio.wait([closing], timeout=0.1)
+        with reporting("Writing the cache to disk, which a second Ctrl-C skips"):
+            while not (closing.done() or self.force_exit):
+                await asyncio.wait([closing], timeout=0.1)
         if self.force_exit:
             # A second Ctrl-C does not wait for the disk cache. The engine ends with its pipe.
             await self._site.close()
@@ -87,11 +93,16 @@ class _Server(uvicorn.Server):
                 f"with a context of {model.context} tokens" if model.context else "once it answers"
             )
             ready = _READY.format(what=f"{model.name} {what}", url=self._url)
-            print(ready.encode("ascii", "replace").decode(), flush=True)
+            print(ready, flush=True)
             await self._service.watch()
         except Exception as error:
-            # `serve` raises it again.
-            self.failure, self.should_exit = error, True
+            # Ctrl-C also reaches a compiler or a converter, whose end is then no failure.
+            if not self.should_exit:
+                # `serve` raises it again.
+                self.failure, self.should_exit = error, True
+
+    def stop(self, *_: object) -> None:
+        self.should_exit = True
 
 
 def _listen(config: Config) -> socket.socket:
@@ -116,8 +127,12 @@ def _listen(config: Config) -> socket.socket:
 
 
 def serve(config: Config) -> None:
-    """Returns after Ctrl-C or SIGTERM."""
-    with _listen(config) as listener, data_folder.claim(config.data_dir) as folder_problem:
+    """Returns once it has been told to stop."""
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(config))
+        folder_problem = stack.enter_context(data_folder.claim(config.data_dir))
+        if not folder_problem:
+            log.info("The log is kept in %s.", stack.enter_context(log_to_file(config.data_dir)))
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         if port in _BLOCKED_PORTS:
@@ -127,13 +142,23 @@ def serve(config: Config) -> None:
             )
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         server = _Server(config, url, folder_problem)
-        # uvicorn handles these, and raises them again once it has shut down.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
+        # uvicorn takes over some of these, and raises them again once it has shut down.
+        for number in STOP_SIGNALS:
+            # nohup has a program ignore the terminal's closing.
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, server.stop)
+        on_console_close(server.stop)
         server.run([listener])
-    if server.failure:
-        raise server.failure
+        if server.failure:
+            raise server.failure
     if is_downloading():
-        # A download cannot be interrupted, and leaves nothing that needs cleaning up.
-        sys.stderr.flush()
-        os._exit(0)
+        _abandon_download()
+
+
+def _abandon_download() -> None:
+    """Its thread cannot be interrupted. The next start goes on from what is on the disk."""
+    for compiler in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            compiler.kill()
+    sys.stderr.flush()
+    os._exit(0)

@@ -8,6 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from tapster.native.settings import LibrarySpec
+
 Pooling = Literal["mean", "cls", "last"]
 Vectors = NDArray[np.float32]
 # Text, or token ids.
@@ -18,8 +20,7 @@ Input = str | tuple[int, ...]
 class EmbedderSpec:
     path: Path
     name: str
-    # The folder that holds the build of llama.cpp.
-    library: Path
+    library: LibrarySpec
     reranks: bool
     most_tokens: int
     # None leaves these two to the model and the machine.

@@ -3,6 +3,7 @@
 from typing import Any
 
 OWN_FAULT = "Tapster failed on this request. Its log has the details."
+UNEXPLAINED = "Tapster does not know why. Its log has the details, and --verbose shows them."
 SHUTTING_DOWN = "Tapster is shutting down."
 
 
@@ -14,6 +15,22 @@ class TapsterError(Exception):
 
 class StartupError(TapsterError):
     """The config, the model or the machine keeps Tapster from serving."""
+
+
+class WrongLibrary(StartupError):
+    """The folder does not hold the llama.cpp that Tapster needs."""
+
+
+class BadSetup(StartupError):
+    """A setting or the machine is at fault, and another build of llama.cpp would not help."""
+
+
+class OutOfMemory(StartupError):
+    pass
+
+
+class OutOfGpuMemory(OutOfMemory):
+    pass
 
 
 class EngineError(TapsterError):

@@ -192,12 +192,23 @@ class ProjectorFile:
 
 
 @dataclass(frozen=True)
+class LibrarySpec:
+    """A build of llama.cpp, and the way in which it is run."""
+
+    folder: Path
+    # A release has a back end for each generation of CPU. None leaves the choice to ggml.
+    cpu_variant: str | None = None
+    # Whether weights may be rearranged for the CPU's fastest kernels.
+    repacks: bool = True
+    uses_gpus: bool = True
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     path: Path
     name: str
     settings: ModelSettings
-    # The folder that holds the build of llama.cpp.
-    library: Path
+    library: LibrarySpec
     cache: CacheSettings = field(default_factory=CacheSettings)
     cache_folder: Path | None = None
     tokenizer: TokenizerFile | None = None

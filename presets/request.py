@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tapster.native.chat import Ending, Message, ToolUse
 from tapster.native.pictures import Picture
 from tapster.native.request import Constraint, Piece
-from tapster.presets.chat_setup import ChatSetup as ChatSetup
+from tapster.presets.chat_setup import ChatSetup
 from tapster.presets.settings.values import RequestSettings
 
 

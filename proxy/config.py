@@ -80,6 +80,7 @@ class ModelEntry(ModelSettings):
     model: str | None = None
     alias: Key | None = None
     unload_after: Positive | None = None
+    repack: bool = True
     chat_format: Annotated[str, Word, AfterValidator(_known_format)] | None = None
     hf_pretrained_model_name_or_path: str | None = None
     hf_tokenizer_config_path: str | None = None

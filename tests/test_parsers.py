@@ -1,19 +1,15 @@
-"""Mutated input gets an answer or a named refusal, and never any other exception.
-
-FUZZ_ROUNDS multiplies the number of tries.
-"""
+"""Mutated input gets an answer or a named refusal, and never any other exception."""
 
 import io
 import json
-import os
-import random
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tapster.native.backend import ModelInfo
 from tapster.native.chat import RemoteChat
-from tapster.native.errors import TapsterError
 from tapster.native.events import Text
 from tapster.native.request import Constraint, EngineRequest
 from tapster.native.sampling.grammar import Grammar
@@ -36,10 +32,13 @@ from tapster.proxy.http.body import parse_body
 from tapster.webui.chats import jsonl
 from tests.presets.families.test_tools import REPLIES, ROUND, TOOLS
 from tests.proxy.test_llama_cpp_config import AS_PEOPLE_WRITE_IT
+from tests.support.fuzzing import (
+    garbled,
+    is_taken_and_refused,
+    mutated,
+)
 from tests.webui.test_jsonl import HEADER, NAMES, ROWS
 
-ROUNDS = range(300 * int(os.environ.get("FUZZ_ROUNDS", 1)))
-ODD = (None, True, 0, -1, 2**64, 1e308, float("inf"), float("nan"), "", " ", "7", "x" * 300, "\ud83d", "\x00", "{{", "²", [], [[]], [None], {}, {"": {}})  # fmt: skip
 CARD = json.loads((SHIPPED / "cards/pell-hartwick.json").read_text("utf-8"))
 SENT = [
     json.loads(path.read_text("utf-8"))
@@ -53,43 +52,6 @@ WITH_TOOLS = {
 }
 
 
-def mutated(value, chance):
-    """One value, somewhere inside, is replaced or removed."""
-    if not (isinstance(value, dict | list) and value and chance.random() < 0.85):
-        return chance.choice(ODD)
-    copy = value.copy()
-    key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if chance.random() < 0.15:
-        del copy[key]
-    else:
-        copy[key] = mutated(value[key], chance)
-    return copy
-
-
-def garbled(text, chance):
-    for _ in range(chance.randint(1, 3)):
-        start, at = (chance.randrange(len(text) + 1) for _ in range(2))
-        text = (
-            text[:at]
-            + text[start : start + chance.randint(0, 6)]
-            + text[at + chance.randint(0, 6) :]
-        )
-    return text
-
-
-def outcomes(attempt):
-    """Both must occur, or the mutations test nothing."""
-    seen = set()
-    for seed in ROUNDS:
-        try:
-            attempt(random.Random(seed))
-        except TapsterError:
-            seen.add("refused")
-        else:
-            seen.add("taken")
-    return seen == {"refused", "taken"}
-
-
 def test_requests(rig):
     sandbox, vocabulary = Sandbox(), rig().vocabulary
     info = ModelInfo("m", 512, 1, None, "", "", ("<|stop|>",))
@@ -97,14 +59,16 @@ def test_requests(rig):
         ChatTemplate(info, sandbox, chat_format(name)) for name in ("functionary-v2", "chatml")
     ]
 
-    def attempt(chance):
-        start = chance.choice([*(sent["send"][-1]["body"] for sent in SENT), *[WITH_TOOLS] * 5])
-        body = parse_body(json.dumps(mutated(start, chance)).encode())
+    starts = st.sampled_from([*(sent["send"][-1]["body"] for sent in SENT), *[WITH_TOOLS] * 5])
+    cases = st.tuples(starts.flatmap(mutated), *map(st.sampled_from, (templates, list(KINDS))))
+
+    def attempt(case):
+        sent, template, kind = case
+        body = parse_body(json.dumps(sent).encode())
         (request, *_) = (read_chat if "messages" in body else read_prompts)(
             body, DIALECT, ""
         ).requests
         if request.messages:
-            template = chance.choice(templates)
             template.render(request.messages, {}, request.tool_use.tools)
             if constraint := tool_constraint(
                 request.tool_use,
@@ -126,76 +90,70 @@ def test_requests(rig):
             constraint=request.constraint,
             given=request.given,
         )
-        json.dumps(
-            bodies.write_body(asked, chance.choice(list(KINDS.values())), "m", 512), allow_nan=False
-        )
+        json.dumps(bodies.write_body(asked, KINDS[kind], "m", 512), allow_nan=False)
 
     try:
-        assert outcomes(attempt)
+        assert is_taken_and_refused(cases, attempt)
     finally:
         sandbox.close()
 
 
 def test_cards(tmp_path):
-    library, png = Library(tmp_path), png_card(CARD, None)
+    library = Library(tmp_path)
+    files = mutated(CARD).map(lambda card: json.dumps(card).encode()) | garbled(
+        png_card(CARD, None)
+    )
 
-    def attempt(chance):
-        raw = (
-            garbled(png, chance)
-            if chance.random() < 0.1
-            else json.dumps(mutated(CARD, chance)).encode()
-        )
+    def attempt(raw):
         import_stream(io.BytesIO(raw), Path("card"), library, name="card", replace=True)
 
-    assert outcomes(attempt)
+    assert is_taken_and_refused(files, attempt, count=500)
 
 
 def test_chat_files():
-    def attempt(chance):
-        rows = [mutated(row, chance) if chance.random() < 0.5 else row for row in (HEADER, *ROWS)]
+    def attempt(rows):
         chat, lines = jsonl.read_chat("\n".join(map(json.dumps, rows)).encode(), "m", "t")
         _, again = jsonl.read_chat(jsonl.write_chat(chat, lines, NAMES), "m", "t")
         assert [line.swipes for line in again] == [line.swipes for line in lines]
 
-    assert outcomes(attempt)
+    files = st.tuples(*(st.just(row) | mutated(row) for row in (HEADER, *ROWS)))
+    assert is_taken_and_refused(files, attempt)
 
 
 def test_llama_cpp_pythons_config(tmp_path):
-    def attempt(chance):
-        (tmp_path / "c.json").write_text(json.dumps(mutated(AS_PEOPLE_WRITE_IT, chance)))
+    def attempt(config):
+        (tmp_path / "c.json").write_text(json.dumps(config))
         load_config(tmp_path / "c.json", {})
 
-    assert outcomes(attempt)
+    assert is_taken_and_refused(mutated(AS_PEOPLE_WRITE_IT), attempt)
 
 
 def test_grammars(rig):
     vocabulary = rig().vocabulary
     source = 'root ::= ("a\\n" | [^b-d\\x41]{1,2} | more)+ # c\nmore ::= "\\U0001F98A" . root?'
 
-    assert outcomes(
-        lambda chance: Grammar(
-            Constraint(kind="gbnf", source=garbled(source, chance), field="f"), vocabulary
-        )
+    assert is_taken_and_refused(
+        garbled(source),
+        lambda text: Grammar(Constraint(kind="gbnf", source=text, field="f"), vocabulary),
     )
 
 
-def test_macros_never_fail_and_never_expand_what_a_name_holds():
-    text = "{{#if user}}<USER>{{else}}{{roll:2d6+1}}{{/if}}{{random:a,{{char}}}}{{trim}}\n{{pick::a::b}}{{// c}}"
-
-    for seed in ROUNDS:
-        assert "secret" not in expand(
-            garbled(text, random.Random(seed)),
-            {"char": "{{hidden}}", "user": "U", "hidden": "secret"},
-        )
+MACROS = "{{#if user}}<USER>{{else}}{{roll:2d6+1}}{{/if}}{{random:a,{{char}}}}{{trim}}\n{{pick::a::b}}{{// c}}"
 
 
+@given(garbled(MACROS))
+def test_macros_never_fail_and_never_expand_what_a_name_holds(text):
+    assert "secret" not in expand(text, {"char": "{{hidden}}", "user": "U", "hidden": "secret"})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS)
-def test_garbled_calls_read_alike_however_they_are_split(form):
+@given(data=st.data())
+def test_garbled_calls_read_alike_however_they_are_split(form, data):
     def read(pieces):
         reader = CallReader(FORMATS[form], TOOLS, text_is_free=True)
         parts = [part for piece in pieces for part in reader.feed(Text(piece, ()))] + reader.flush()
         return "".join(p.text if isinstance(p, Text) else p.name + p.arguments for p in parts)
 
-    for seed in ROUNDS:
-        text = garbled(REPLIES[form], random.Random(seed))
-        assert read([text]) == read(text), text
+    text = data.draw(garbled(REPLIES[form]))
+    assert read([text]) == read(text)

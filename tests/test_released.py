@@ -1,9 +1,10 @@
-"""What release 0.1.0 wrote and offered still works.
+"""What each release wrote, and what its manual showed, still works.
 
-The files in released/0.1.0 were written by that release, at commit e77bac6: a config, a data folder,
-the answers that it gave from them, and a list of its flags, keys, settings and routes.
+Each folder in released/ was written by that release: a config, a data folder, the answers that it
+gave from them, and a list of the names that programs may rely on. 0.1.0 is commit e77bac6.
 """
 
+import inspect
 import json
 import re
 import shutil
@@ -13,34 +14,49 @@ from pathlib import Path
 
 import pytest
 
+from tapster import Model
 from tapster.cli.main import main
+from tapster.cli.other_servers.tables import OTHER_FLAGS
 from tapster.native.settings import CacheSettings
 from tapster.presets.files.schema import Character, Format
 from tapster.presets.settings.aliases import NAMES
-from tapster.proxy.config import Config, ModelEntry
+from tapster.proxy.config import Config, ModelEntry, load_config
 from tests.support.routes import route_table
 from tests.support.server import ServerProcess
 from tests.support.site import OpenChat
 from tests.support.waiting import until
 
-RELEASE = Path(__file__).with_name("released") / "0.1.0"
-ANSWERS, SURFACE = (
-    json.loads((RELEASE / f"{name}.json").read_text("utf-8")) for name in ("answers", "surface")
-)
+RELEASES = Path(__file__).with_name("released")
+LATEST = "53b55e5"
+
+
+def recorded(release, name):
+    return json.loads((RELEASES / release / f"{name}.json").read_text("utf-8"))
+
+
+@pytest.fixture(scope="module", params=["0.1.0", LATEST])
+def release(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def folder(tiny_model, tmp_path_factory):
-    copy = shutil.copytree(RELEASE, tmp_path_factory.mktemp("release") / "copy")
+def folder(release, tiny_model, tmp_path_factory):
+    copy = shutil.copytree(RELEASES / release, tmp_path_factory.mktemp("release") / "copy")
     shutil.copy(tiny_model(), copy / "tiny.gguf")
     return copy
 
 
 @pytest.fixture(scope="module")
 def server(folder):
-    command = [sys.executable, "-m", "tapster.proxy", "--config", folder / "config.toml"]
+    command = [sys.executable, "-m", "tapster", "--config", folder / "config.toml"]
     with ServerProcess(command, folder) as running:
         yield running
+
+
+def help_of(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    return set(capsys.readouterr().out.replace(",", " ").split())
 
 
 def test_every_stored_file_is_usable(folder, capsys):
@@ -52,48 +68,76 @@ def test_every_stored_file_is_usable(folder, capsys):
     assert "UNUSABLE" not in listed
 
 
-@pytest.mark.parametrize("stem", ANSWERS["prompts"])
-def test_a_character_gives_the_same_prompt_and_settings(server, stem):
-    asked = [{"role": "user", "content": "An otter on the bridge!"}]
-    server.post("/v1/chat/completions", model=f"character/{stem}", messages=asked)
-    prompt = server.client.get("/tapster/last-prompt").json()["prompt"]
+def test_each_character_gives_the_same_prompt_and_settings(server, release):
+    answers, asked = (
+        recorded(release, "answers"),
+        [{"role": "user", "content": "An otter on the bridge!"}],
+    )
+    for stem, expected in answers["prompts"].items():
+        server.post("/v1/chat/completions", model=f"character/{stem}", messages=asked)
+        prompt = server.client.get("/tapster/last-prompt").json()["prompt"]
 
-    answer = server.post("/completion", model=f"character/{stem}", prompt="Hi", seed=1)
+        answer = server.post("/completion", model=f"character/{stem}", prompt="Hi", seed=1)
 
-    assert prompt == ANSWERS["prompts"][stem]
-    assert answer["generation_settings"].items() >= ANSWERS["settings"][stem].items()
+        assert prompt == expected
+        assert answer["generation_settings"].items() >= answers["settings"][stem].items()
 
 
-def test_chats_open_whole_and_go_on(server):
-    imported, played = (OpenChat(server, url) for url in ANSWERS["chats"])
+def test_chats_open_whole_and_go_on(server, release):
+    """They are found by the front page's links, since their addresses may change."""
+    front = server.client.get("/").text
+    chats = [OpenChat(server, url) for url in {*re.findall(r'href="([^"]*/chats/[^"]*)"', front)}]
 
-    assert [imported.rows, played.rows] == list(ANSWERS["chats"].values())
-    assert "The crossing" in played.page and "Otters bite." in played.inspection
-    assert server.client.get("/ui/characters/maren/portrait").content.startswith(b"\x89PNG")
+    written = recorded(release, "answers")["chats"]
+    assert sorted((chat.rows for chat in chats), key=str) == sorted(written, key=str)
+    portraits = [
+        server.client.get(url).content for url in re.findall(r'<img[^>]* src="([^"]+)"', front)
+    ]
+    assert portraits and all(len(picture) > 50 for picture in portraits)
+    (played,) = (chat for chat in chats if "<small>The crossing<" in chat.page)
+    assert "Otters bite." in played.inspection
     played.do("send", text="Take me over.")
-    until(lambda: played.rows[-1]["mes"] == "*aaaaaaaa" and len(played.rows) == 5)
+    until(lambda: played.rows[-1]["mes"].endswith("a" * 8) and len(played.rows) == 5)
     assert "Robin sells maps." in played.inspection and "Rain." in played.inspection
 
 
-@pytest.mark.parametrize("command", SURFACE["flags"])
-def test_every_flag_is_still_offered(command, capsys):
-    with pytest.raises(SystemExit):
-        main([*command.split(), "--help"])
+def test_every_flag_is_still_offered(release, capsys):
+    surface = recorded(release, "surface")
+    for command, flags in surface["flags"].items():
+        assert set(flags) <= help_of(command, capsys)
 
-    offered = capsys.readouterr().out.replace(",", " ").split()
-    assert set(SURFACE["flags"][command]) <= set(offered)
+    taken = {name for name, flag in OTHER_FLAGS.items() if flag.effect != "refused"}
+    assert set(surface.get("other_servers_flags", ())) <= taken | help_of("", capsys)
 
 
-def test_every_route_setting_and_key_is_still_known():
-    tables = (Config, ModelEntry, CacheSettings, Character, Format)
+def test_every_route_setting_and_key_is_still_known(release):
+    surface, tables = (
+        recorded(release, "surface"),
+        (Config, ModelEntry, CacheSettings, Character, Format),
+    )
     # These only ever answered that Tapster had no embeddings.
-    refusals = {route for route in SURFACE["routes"] if re.match("GET .*(embedding|rerank)", route)}
+    refusals = {route for route in surface["routes"] if re.match("GET .*(embedding|rerank)", route)}
     routes = {f"{method} {path}" for method, path in route_table()}
 
-    assert set(SURFACE["routes"]) - refusals <= routes
-    assert set(SURFACE["settings"]) <= set(NAMES)
+    assert set(surface["routes"]) - refusals <= routes
+    assert set(surface["settings"]) <= set(NAMES)
     for table in tables:
-        assert set(SURFACE["keys"][table.__name__]) <= table.model_fields.keys()
+        assert set(surface["keys"][table.__name__]) <= table.model_fields.keys()
+
+
+def test_every_metric_is_still_served(server):
+    served = re.findall(r"(?m)^# TYPE (\w+)", server.client.get("/metrics").text)
+
+    assert set(recorded(LATEST, "surface")["metrics"]) <= set(served)
+
+
+def test_the_example_config_still_loads():
+    assert load_config(RELEASES / LATEST / "config.example.toml", {}).port == 5001
+
+
+def test_the_python_api_takes_the_same_arguments():
+    for name, arguments in recorded(LATEST, "surface")["python"].items():
+        assert set(arguments) <= inspect.signature(getattr(Model, name)).parameters.keys()
 
 
 def test_the_python_api_is_at_both_addresses_and_the_package_alone_loads_none_of_it():

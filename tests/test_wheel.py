@@ -7,10 +7,14 @@ import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from tests.support.apis import ask
-from tests.support.release import Mirror, release_archive, write_table
+from tests.support.release import Mirror, packed, release_build, write_table
 from tests.support.server import ServerProcess
 from tests.support.site import OpenChat
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("native", "presets", "proxy", "webui", "cli", "package_root")
@@ -42,7 +46,7 @@ def test_an_installed_wheel_fetches_llama_cpp_and_serves_a_chat_and_the_page_wit
     (script,) = installed.glob("*/tapster*")
     command = [script, "--data-dir", tmp_path / "data", "-m", tiny_model(), "-t", 1]
     assert wheel.name.endswith("-py3-none-any.whl")
-    release = release_archive().read_bytes()
+    release = packed(release_build())
     write_table(installed / "tapster/proxy/builds/releases.toml", "llama.tar.gz", release)
     bare = dict.fromkeys(("PATH", "CXX", "CMAKE_ARGS", "LLAMA_CPP_LIB_PATH"), "") | {
         "NO_PROXY": "127.0.0.1"
@@ -53,7 +57,7 @@ def test_an_installed_wheel_fetches_llama_cpp_and_serves_a_chat_and_the_page_wit
         server = running.enter_context(
             ServerProcess([*command, "--llama-mirror", mirror.url], tmp_path, bare)
         )
-        assert "Using llama.cpp b12651, test-cpu" in server.log
+        assert "Using llama.cpp b12651: the test-cpu build" in server.log
         assert ask(server, "chat", "Hi", max_tokens=2, ignore_eos=True).timings["predicted_n"] == 2
         assert "bars the door" in OpenChat.start(server, "pell-hartwick").page
         assert server.client.get("/ui/static/page.css").status_code == 200

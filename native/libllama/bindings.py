@@ -25,6 +25,7 @@ from typing import Any
 GGML_BACKEND_DEVICE_TYPE_CPU = 0
 GGML_BACKEND_DEVICE_TYPE_GPU = 1
 GGML_BACKEND_DEVICE_TYPE_IGPU = 2
+GGML_LOG_LEVEL_DEBUG = 1
 GGML_LOG_LEVEL_ERROR = 4
 GGML_TYPE_I32 = 26
 LLAMA_CONTEXT_TYPE_MTP = 1
@@ -211,6 +212,7 @@ class mtmd_decoder_pos(Structure):
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     # The library and its devices
     "ggml_commit": (c_char_p,),
+    "ggml_backend_load": (c_void_p, c_char_p),
     "ggml_backend_load_all_from_path": (None, c_char_p),
     "ggml_backend_reg_dev_count": (c_size_t, c_void_p),
     "ggml_backend_reg_dev_get": (c_void_p, c_void_p, c_size_t),
@@ -233,18 +235,13 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_backend_init": (None,),
     "llama_log_set": (None, ggml_log_callback, c_void_p),
     "llama_max_devices": (c_size_t,),
-    # One product of matrices, to try a device
+    # For turning saved keys
     "ggml_init": (c_void_p, ggml_init_params),
     "ggml_new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
-    "ggml_mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "ggml_new_graph": (c_void_p, c_void_p),
     "ggml_build_forward_expand": (None, c_void_p, c_void_p),
     "ggml_backend_dev_init": (c_void_p, c_void_p, c_char_p),
-    "ggml_backend_alloc_ctx_tensors": (c_void_p, c_void_p, c_void_p),
-    "ggml_backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
-    "ggml_backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
     "ggml_backend_graph_compute": (c_int, c_void_p, c_void_p),
-    # For turning saved keys
     "ggml_free": (None, c_void_p),
     "ggml_backend_free": (None, c_void_p),
     "ggml_backend_buffer_free": (None, c_void_p),

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Bytes, Logits, Tokens
-from tapster.native.errors import EngineError, RestoreFailed, StartupError
+from tapster.native.errors import EngineError, RestoreFailed
 from tapster.native.libllama import bindings, breakdown
 from tapster.native.libllama.batches import Batch
 from tapster.native.libllama.devices import Gpu
+from tapster.native.libllama.failures import explain
 from tapster.native.libllama.library import api, take_errors
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.padding import Padding
@@ -26,6 +27,10 @@ _PASSED_THROUGH = (
     "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor",
     "yarn_beta_fast", "yarn_beta_slow",
 )  # fmt: skip
+_REMEDIES = {
+    "(?i)requires flash.att": "Leave --flash-attn at auto, or the cache's type at f16.",
+    "cache type": "Leave --cache-type-k and --cache-type-v at f16 for this model.",
+}
 _END = -1
 _ABORTED = 2
 
@@ -113,9 +118,12 @@ class Context:
             params.ctx_type, params.ctx_other = bindings.LLAMA_CONTEXT_TYPE_MTP, head_of.handle
         self.handle: int = api.llama_init_from_model(model.handle, params)
         if not self.handle:
-            raise StartupError(
-                f"No context of {settings.ctx_size} tokens could be made: {take_errors()}. If "
-                "memory ran out, lower --ctx-size or --gpu-layers."
+            raise explain(
+                f"No context of {settings.ctx_size} tokens could be made",
+                take_errors(),
+                _REMEDIES,
+                in_ram="Lower --ctx-size, or close other programs.",
+                on_gpu="Lower --ctx-size or --gpu-layers.",
             )
         self.sequences = sequences
         self.cells: int = api.llama_n_ctx(self.handle)

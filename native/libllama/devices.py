@@ -11,7 +11,7 @@ from typing import Any
 
 from tapster.native.errors import StartupError
 from tapster.native.libllama import bindings
-from tapster.native.libllama.library import api, take_errors
+from tapster.native.libllama.library import api, loaded, take_errors
 
 _RPC = "RPC"
 _STAND_IN_SECONDS = 10
@@ -26,6 +26,10 @@ class Gpu:
     backend: str
     is_integrated: bool
     free_bytes: int
+
+    @property
+    def is_remote(self) -> bool:
+        return self.backend.startswith(_RPC)
 
 
 def _handles() -> list[int]:
@@ -46,6 +50,8 @@ def _describe(handle: int) -> Gpu:
 
 
 def local_gpus() -> list[Gpu]:
+    if not loaded().spec.uses_gpus:
+        return []
     types = (bindings.GGML_BACKEND_DEVICE_TYPE_GPU, bindings.GGML_BACKEND_DEVICE_TYPE_IGPU)
     return [
         _describe(handle) for handle in _handles() if api.ggml_backend_dev_type(handle) in types

@@ -12,11 +12,21 @@ from tapster.native.backend import ReportProgress
 from tapster.native.errors import StartupError
 from tapster.native.libllama import bindings
 from tapster.native.libllama.devices import Gpu, buffer_types
-from tapster.native.libllama.library import api, take_errors
+from tapster.native.libllama.failures import explain
+from tapster.native.libllama.library import api, loaded, take_errors
 from tapster.native.memory import Placement
 from tapster.native.settings import ModelSettings
 
 _EXPERT_TENSORS = r"blk\.{}\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+_REMEDIES = {
+    "invalid ggml type": "It has a quantisation that only a fork of llama.cpp reads. Choose "
+    "another quant.",
+    "within the file bounds|corrupted or incomplete|failed to read|invalid magic": "The file is "
+    "cut short or damaged: download it again.",
+    "failed to open": "Check the path and its permissions.",
+    "missing tensor|wrong shape|wrong number of tensors|key not found": "The file was made for "
+    "another version of llama.cpp. Update Tapster, or look for a newer GGUF of the model.",
+}
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,7 @@ def _place(params: bindings.llama_model_params, weights: Weights) -> None:
         params.tensor_buft_overrides = array(
             *starmap(bindings.llama_model_tensor_buft_override, overrides)
         )
+    params.use_extra_bufts = loaded().spec.repacks
     params.load_mtp = settings.speculate == "mtp"
     params.load_mode, params.no_alloc = _load_mode(weights), weights.is_simulated
 
@@ -87,9 +98,12 @@ def _explain(path: Path, cause: str) -> StartupError:
             "not know. The file is not damaged. If the model is new, update Tapster; if it does "
             "not write text, choose a chat model."
         )
-    return StartupError(
-        f"{path} did not load: {cause}. If the file is cut short, download it again; if memory "
-        "ran out, lower --gpu-layers or use a smaller quantisation."
+    return explain(
+        f"{path} did not load",
+        cause,
+        _REMEDIES,
+        in_ram="Close other programs, or use a smaller quantisation.",
+        on_gpu="Lower --gpu-layers, or use a smaller quantisation.",
     )
 
 
@@ -117,9 +131,12 @@ class Model:
     def load_adapter(self, path: Path) -> None:
         handle = api.llama_adapter_lora_init(self.handle, str(path).encode())
         if not handle:
-            raise StartupError(
-                f"The adapter {path} did not load: {take_errors()}. It must be a LoRA in GGUF "
-                "form, made for this model."
+            raise explain(
+                f"The adapter {path} did not load",
+                take_errors(),
+                {"": "It must be a LoRA in GGUF form, made for this model."},
+                in_ram="Close other programs.",
+                on_gpu="Lower --gpu-layers.",
             )
         if api.llama_adapter_get_alora_n_invocation_tokens(handle):
             raise StartupError(f"{path} is an activated LoRA, which Tapster does not support.")

@@ -7,9 +7,10 @@ import numpy as np
 
 from tapster.native.arrays import Tokens
 from tapster.native.embeddings import Vectors
-from tapster.native.errors import EngineError, StartupError
+from tapster.native.errors import EngineError
 from tapster.native.libllama import bindings
 from tapster.native.libllama.batches import Batch
+from tapster.native.libllama.failures import explain
 from tapster.native.libllama.library import api, take_errors
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.vocabulary import Vocabulary
@@ -53,9 +54,12 @@ class PoolingContext:
         params.pooling_type = _POOLING[pooling or "unspecified"]
         self._handle = api.llama_init_from_model(model.handle, params)
         if not self._handle:
-            raise StartupError(
-                f"No context of {tokens} tokens could be made: {take_errors()}. If memory ran "
-                "out, lower --embedding-ctx-size."
+            raise explain(
+                f"No context of {tokens} tokens could be made",
+                take_errors(),
+                {},
+                in_ram="Lower --embedding-ctx-size.",
+                on_gpu="Lower --embedding-ctx-size, or leave out --embedding-gpu.",
             )
         self.pools = api.llama_pooling_type(self._handle) != _POOLING["none"]
         self._width = 1 if pooling == "rank" else api.llama_model_n_embd_out(model.handle)

@@ -11,6 +11,7 @@ from tapster.native.errors import EngineError, RequestError, StartupError
 from tapster.native.libllama import bindings, library
 from tapster.native.libllama.context import Rows
 from tapster.native.libllama.devices import Gpu
+from tapster.native.libllama.failures import explain
 from tapster.native.libllama.library import api, take_errors
 from tapster.native.libllama.model import Model
 from tapster.native.settings import ProjectorFile
@@ -69,9 +70,12 @@ class Projector:
         params.image_max_tokens = file.most_tokens or params.image_max_tokens
         self._handle = api.mtmd_init_from_file(str(file.path).encode(), model.handle, params)
         if not self._handle:
-            raise StartupError(
-                f"The projector {file.path} did not load: {take_errors()}. It must be the mmproj "
-                "file of this very model."
+            raise explain(
+                f"The projector {file.path} did not load",
+                take_errors(),
+                {"": "It must be the mmproj file of this very model."},
+                in_ram="Close other programs, or add --no-mmproj.",
+                on_gpu="Add --no-mmproj-offload.",
             )
         self._width = api.llama_model_n_embd_inp(model.handle)
         self.looks_both_ways = bool(api.mtmd_decode_use_non_causal(self._handle, None))

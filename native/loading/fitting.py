@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from tapster.native.errors import StartupError
+from tapster.native.errors import BadSetup
 from tapster.native.libllama import devices, library
 from tapster.native.libllama.breakdown import Unmeasurable
 from tapster.native.libllama.context import Context
@@ -55,10 +55,10 @@ def choose_gpus(settings: ModelSettings) -> list[Gpu]:
         known = {gpu.name.lower(): gpu for gpu in (*remote, *local)}
         if unknown := [name for name in settings.device if name.lower() not in known]:
             names = ", ".join(gpu.name for gpu in known.values()) or "no GPU"
-            raise StartupError(f"--device names {unknown[0]}, but llama.cpp sees {names}.")
+            raise BadSetup(f"--device names {unknown[0]}, but llama.cpp sees {names}.")
         gpus = [known[name.lower()] for name in settings.device]
     if gpus and settings.main_gpu >= len(gpus):
-        raise StartupError(
+        raise BadSetup(
             f"--main-gpu is {settings.main_gpu}, but the GPUs count from 0 to {len(gpus) - 1}."
         )
     return gpus[settings.main_gpu :][:1] if settings.split_mode == "none" else gpus

@@ -13,9 +13,10 @@ from tapster.native.cache.cache import Cache
 from tapster.native.cache.disk import Disk
 from tapster.native.cache.file_names import AUDIT_SUFFIX
 from tapster.native.cache.store import Store
-from tapster.native.errors import StartupError
+from tapster.native.errors import OutOfGpuMemory
 from tapster.native.libllama.breakdown import Unmeasurable
 from tapster.native.libllama.context import Context, Slice
+from tapster.native.libllama.devices import Gpu
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.loading import hardware
@@ -59,6 +60,7 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     # Other threads may still be counting tokens when the engine closes.
     weakref.finalize(vocabulary, outline.close).atexit = False
     gpus = choose_gpus(spec.settings)
+    _try_remote(gpus, spec.settings)
     fitter = Fitter(spec, outline, gpus)
     identity = file_identity(spec.path)
     identity += tuple(file_identity(adapter.path) for adapter in spec.adapters)
@@ -90,6 +92,16 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     )
 
 
+def _try_remote(gpus: list[Gpu], settings: ModelSettings) -> None:
+    """An RPC server runs a build of its own, which the choice of ours has not tried."""
+    for gpu in gpus:
+        if gpu.is_remote:
+            # Imported late, as the GGUF writer is slow to load.
+            from tapster.native.trial.devices import try_device
+
+            try_device(gpu, settings)
+
+
 def _sampling(outline: Model) -> tuple[tuple[str, str], ...]:
     values = ((key, outline.metadata(f"general.sampling.{key}")) for key in _SAMPLING_KEYS)
     return tuple((key, value) for key, value in values if value)
@@ -112,11 +124,11 @@ def _load_weights(
                 context.clear()
                 cleanup.push(attempt.pop_all())
             return placement, model, context, drafter
-        except StartupError as error:
+        except OutOfGpuMemory:
             # Another program may have taken memory since it was measured.
             if spec.settings.gpu_layers != "auto" or not any(placement.layers):
                 raise
-            log.warning("%s Tapster tries again with less on the GPU.", error)
+            log.warning("The GPU ran out of memory, so Tapster tries again with less on it.")
             placement = _smaller(placement, spec.settings)
 
 

@@ -4,32 +4,29 @@ import asyncio
 import itertools
 import logging
 import pickle
-import signal
+import subprocess
 import sys
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from tapster.native.backend import EventQueue, ReportProgress
-from tapster.native.errors import EngineError, TapsterError
+from tapster.native.errors import EngineError, OutOfMemory, StartupError, TapsterError
 from tapster.native.events import Done, Event
 from tapster.native.process import messages
+from tapster.native.process.exits import Exit, explain_exit, last_words_log
 from tapster.native.request import EngineRequest
 
 log = logging.getLogger("tapster.engine")
 
 Value = TypeVar("Value")
 
+_LAST_WORDS_BYTES = 2**15
+# Closing the console would end a process that shares it before the cache is written.
+_OWN_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+
 
 class EngineDied(EngineError):
     pass
-
-
-def _cause(code: int) -> str:
-    if code >= 0:
-        return f"it exited with code {code}"
-    if -code == signal.SIGKILL:
-        return "it was killed, which the system does when memory runs out"
-    return f"it crashed ({signal.strsignal(-code)})"
 
 
 class Child:
@@ -40,6 +37,8 @@ class Child:
         self._numbers = itertools.count(1)
         self._results: dict[int, asyncio.Future[Any]] = {}
         self._streams: dict[int, EventQueue] = {}
+        self._last_words = b""
+        self._is_dismissed = False
         # Gives the cause once the process has gone.
         self.ended = asyncio.create_task(self._read())
 
@@ -47,16 +46,32 @@ class Child:
     async def spawn(cls, report: ReportProgress) -> "Child":
         pipe = asyncio.subprocess.PIPE
         command = (sys.executable, "-P", "-m", "tapster.native.process.worker")
-        return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe), report)
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, stderr=pipe, creationflags=_OWN_CONSOLE
+        )
+        return cls(process, report)
 
-    async def _read(self) -> str:
+    async def _listen(self) -> None:
+        assert self._process.stderr
+        while printed := await self._process.stderr.read(_LAST_WORDS_BYTES):
+            log.debug("%s", printed.decode(errors="replace").rstrip())
+            self._last_words = (self._last_words + printed)[-_LAST_WORDS_BYTES:]
+
+    def log_last_words(self) -> None:
+        last_words_log.debug("The engine printed:\n%s", self._last_words.decode(errors="replace"))
+
+    async def _read(self) -> Exit:
+        listening = asyncio.create_task(self._listen())
         pipe = self._process.stdout
         assert pipe
         with suppress(asyncio.IncompleteReadError):
             while True:
                 (length,) = messages.LENGTH.unpack(await pipe.readexactly(messages.LENGTH.size))
                 self._receive(pickle.loads(await pipe.readexactly(length)))
-        cause = _cause(await self._process.wait())
+        await listening
+        cause = explain_exit(await self._process.wait(), self._last_words.decode(errors="replace"))
+        if not self._is_dismissed:
+            self.log_last_words()
         for number in [*self._results]:
             self._receive(messages.Result(number, self._death(cause)))
         for number in [*self._streams]:
@@ -64,8 +79,8 @@ class Child:
         return cause
 
     @staticmethod
-    def _death(cause: str) -> EngineDied:
-        return EngineDied(f"The engine stopped: {cause}. Send the request again.")
+    def _death(cause: Exit) -> EngineDied:
+        return EngineDied(f"The engine stopped: {cause.cause}. Send the request again.")
 
     def _deliver(self, number: int, event: Event | TapsterError) -> None:
         if number in self._streams:
@@ -103,6 +118,20 @@ class Child:
             raise value
         return value
 
+    async def prepare(self, command: messages.Command[Value], doing: str) -> Value:
+        """For work before the first request. After a failure the process is gone."""
+        try:
+            return await self.call(command)
+        except EngineDied as error:
+            cause = await self.ended
+            failure = OutOfMemory if cause.is_short_of_memory else StartupError
+            raise failure(f"The engine stopped while it {doing}: {cause}") from error
+        except BaseException as error:
+            await self.end()
+            if isinstance(error, TapsterError):
+                self.log_last_words()
+            raise
+
     async def start(self, request: EngineRequest) -> "ChildGeneration":
         number = next(self._numbers)
         self._streams[number] = events = EventQueue()
@@ -120,6 +149,7 @@ class Child:
 
     async def end(self) -> None:
         assert self._process.stdin
+        self._is_dismissed = True
         self._process.stdin.close()
         with suppress(ProcessLookupError):
             self._process.kill()

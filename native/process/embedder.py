@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from tapster.native.embeddings import Embedded, EmbedderSpec, EmbeddingRequest
-from tapster.native.errors import SHUTTING_DOWN, StartupError, Unavailable
+from tapster.native.errors import SHUTTING_DOWN, Unavailable
 from tapster.native.process import messages
-from tapster.native.process.child import Child, EngineDied
+from tapster.native.process.child import Child
 
 log = logging.getLogger(__name__)
 
@@ -31,22 +31,14 @@ class LocalEmbedder:
                 raise Unavailable(SHUTTING_DOWN)
             if self._child and self._child.ended.done():
                 cause, self._child = self._child.ended.result(), None
-                log.error("%s stopped: %s. It is starting again.", self._spec.name, cause)
+                log.error("%s stopped: %s It is starting again.", self._spec.name, cause)
             self._child = self._child or await self._load()
             return self._child
 
     async def _load(self) -> Child:
         child = await Child.spawn(lambda _: None)
-        try:
-            level = logging.getLogger("tapster").getEffectiveLevel()
-            await child.call(messages.LoadEmbedder(self._spec, level))
-        except EngineDied as error:
-            raise StartupError(
-                f"The engine stopped while it loaded {self._spec.path}: {await child.ended}."
-            ) from error
-        except BaseException:
-            await child.end()
-            raise
+        level = logging.getLogger("tapster").getEffectiveLevel()
+        await child.prepare(messages.LoadEmbedder(self._spec, level), f"loaded {self._spec.path}")
         return child
 
     async def embed(self, request: EmbeddingRequest) -> Embedded:

@@ -12,7 +12,7 @@ from tapster.native.errors import TapsterError
 from tapster.native.events import Event
 from tapster.native.memory import Fit
 from tapster.native.request import EngineRequest
-from tapster.native.settings import EngineSpec
+from tapster.native.settings import EngineSpec, LibrarySpec, ModelSettings
 
 LENGTH = struct.Struct("<Q")
 
@@ -32,6 +32,25 @@ class Load(Command[ModelInfo]):
 @dataclass(frozen=True)
 class DryRun(Command[Fit]):
     spec: EngineSpec
+
+
+@dataclass(frozen=True)
+class LoadLibrary(Command[list[str]]):
+    """Begins a trial. Gives the build's variants that this CPU can run, the best first."""
+
+    spec: LibrarySpec
+
+
+@dataclass(frozen=True)
+class TryCpu(Command[None]):
+    settings: ModelSettings
+
+
+@dataclass(frozen=True)
+class TryGpus(Command[None]):
+    settings: ModelSettings
+    # The back end that the build was chosen for, if any, which must then find a GPU.
+    backend: str | None
 
 
 @dataclass(frozen=True)

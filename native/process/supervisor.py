@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tapster.native.backend import Generation, ModelInfo, ReportProgress, Status
-from tapster.native.errors import SHUTTING_DOWN, StartupError, TapsterError, Unavailable
+from tapster.native.errors import SHUTTING_DOWN, TapsterError, Unavailable
 from tapster.native.loading.identity import file_stamps
 from tapster.native.memory import Fit
 from tapster.native.pictures import MARK
@@ -26,29 +26,15 @@ _CLOSE_SECONDS = 120
 
 async def _load(spec: EngineSpec, report: ReportProgress) -> tuple[Child, ModelInfo]:
     child = await Child.spawn(report)
-    try:
-        level = logging.getLogger("tapster").getEffectiveLevel()
-        return child, await child.call(messages.Load(spec, level))
-    except EngineDied as error:
-        raise StartupError(
-            f"The engine stopped while it loaded {spec.path}: {await child.ended}. Lower "
-            "--ctx-size or use a smaller quantisation; if the file is damaged, download it again."
-        ) from error
-    except BaseException:
-        await child.end()
-        raise
+    level = logging.getLogger("tapster").getEffectiveLevel()
+    return child, await child.prepare(messages.Load(spec, level), f"loaded {spec.path}")
 
 
 async def dry_run_apart(spec: EngineSpec) -> Fit:
     child = await Child.spawn(lambda _: None)
-    try:
-        return await child.call(messages.DryRun(spec))
-    except EngineDied as error:
-        raise StartupError(
-            f"The engine stopped while it measured {spec.path}: {await child.ended}."
-        ) from error
-    finally:
-        await child.end()
+    fit = await child.prepare(messages.DryRun(spec), f"measured {spec.path}")
+    await child.end()
+    return fit
 
 
 class LocalBackend:
@@ -83,22 +69,22 @@ class LocalBackend:
     async def _supervise(self) -> None:
         crashes = 0
         while True:
-            cause = await asyncio.shield(self._child.ended)
+            cause = f"The engine stopped: {await asyncio.shield(self._child.ended)}"
             crashes = 1 if self._child.has_finished_a_reply else crashes + 1
             self._settled.clear()
             while crashes < MOST_CRASHES:
-                log.error("The engine stopped: %s. It is starting again.", cause)
+                log.error("%s The engine is starting again.", cause)
                 # Memory that ran out, or an RPC server that is restarting, may need a moment.
                 await asyncio.sleep(2 ** (crashes - 1) - 1)
                 try:
                     self._child, _ = await _load(self._spec, lambda _: None)
                     break
                 except TapsterError as error:
-                    crashes, cause = crashes + 1, str(error).rstrip(".")
+                    crashes, cause = crashes + 1, str(error)
             else:
                 self._stop(
                     f"The engine for {self.info.name} stopped {crashes} times in a row, so it is "
-                    f"not started again. The last time, {cause}. --verbose shows llama.cpp's log."
+                    f"not started again. {cause}"
                 )
                 self._on_failure(str(self.failure))
                 return

@@ -17,13 +17,15 @@ from tapster.native.backend import ModelInfo, Status
 from tapster.native.embedding.embedder import Embedder
 from tapster.native.engine.engine import Engine
 from tapster.native.engine.job import Job
-from tapster.native.errors import EngineError, TapsterError
+from tapster.native.errors import UNEXPLAINED, EngineError, TapsterError
 from tapster.native.events import Done, Event, Text
+from tapster.native.libllama import library
 from tapster.native.loading.fitting import dry_run
 from tapster.native.memory import MIB
 from tapster.native.process import messages
 from tapster.native.request import EngineRequest
 from tapster.native.settings import EngineSpec
+from tapster.native.stop_signals import STOP_SIGNALS
 
 log = logging.getLogger("tapster.engine")
 
@@ -117,7 +119,8 @@ class _Worker:
         except Exception as error:
             # The parent must not be left waiting, whatever it was.
             log.exception("The engine failed.")
-            self._pipe.send(messages.Result(number, EngineError(f"The engine failed: {error!r}")))
+            failure = f"The engine failed: {error!r}. {UNEXPLAINED}"
+            self._pipe.send(messages.Result(number, EngineError(failure)))
 
     def _carry_out(self, number: int, command: messages.Command[Any]) -> object:
         match command:
@@ -133,6 +136,11 @@ class _Worker:
                 return self._engine.pieces(tokens)
             case messages.DryRun(spec):
                 return dry_run(spec)
+            case messages.LoadLibrary(spec):
+                library.load(spec)
+                return library.cpu_variants(spec.folder)
+            case messages.TryCpu() | messages.TryGpus():
+                _try(command)
             case messages.GetStatus():
                 # Asked here, since on Windows the process that the parent started is a launcher.
                 memory = f"{psutil.Process().memory_info().rss // MIB:,} MiB"
@@ -142,7 +150,7 @@ class _Worker:
             case messages.Forget(owner):
                 self._engine.forget(owner)
             case messages.LoadEmbedder(spec, log_level):
-                logging.getLogger("tapster").setLevel(log_level)
+                _set_log_level(log_level)
                 self._embedder = Embedder(spec)
             case messages.Embed(request):
                 return self._embedder.embed(request)
@@ -151,7 +159,7 @@ class _Worker:
         return None
 
     def _load(self, spec: EngineSpec, log_level: int) -> ModelInfo:
-        logging.getLogger("tapster").setLevel(log_level)
+        _set_log_level(log_level)
         self._engine = Engine(spec, self._pipe.send_progress)
         return self._engine.info
 
@@ -164,6 +172,21 @@ class _Worker:
             raise
         stream.attach(job)
         return self._engine.prompt_text(job)
+
+
+def _try(command: messages.TryCpu | messages.TryGpus) -> None:
+    # Imported late, so that a process which runs a model does not hold the GGUF writer.
+    from tapster.native.trial.devices import try_device, try_gpus
+
+    if isinstance(command, messages.TryGpus):
+        try_gpus(command.settings, command.backend)
+    else:
+        try_device(None, command.settings)
+
+
+def _set_log_level(level: int) -> None:
+    logging.getLogger("tapster").setLevel(level)
+    library.llama_log.setLevel(min(level, logging.INFO))
 
 
 def _yield_to_the_chat_model() -> None:
@@ -182,8 +205,10 @@ def _exit_on_thread_death(death: threading.ExceptHookArgs) -> None:
 
 def main() -> None:
     # Ctrl-C and a service manager signal the whole group; the parent decides how this ends.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    # Otherwise an abort starts a debugger, which takes long and buries the reason.
+    os.environ["GGML_NO_BACKTRACE"] = "1"
     # Whatever C code prints must not land among the pickles.
     pipe = _Pipe(open(os.dup(1), "wb"))  # noqa: SIM115
     os.dup2(2, 1)
@@ -191,6 +216,10 @@ def main() -> None:
     calls = open(os.dup(0), "rb")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     logging.getLogger("tapster").addHandler(pipe)
+    # The parent keeps the last of what is printed, to explain a crash.
+    library.llama_log.addHandler(logging.StreamHandler())
+    library.llama_log.propagate = False
+    _set_log_level(logging.WARNING)
     threading.excepthook = _exit_on_thread_death
     worker = _Worker(pipe)
     try:

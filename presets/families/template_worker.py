@@ -15,6 +15,8 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
+from tapster.native.stop_signals import STOP_SIGNALS
+
 _MOST_BYTES = 2**30
 _MOST_CHARACTERS = 2**25
 # These only mark the assistant's text for training.
@@ -62,7 +64,8 @@ def main() -> None:
     _limit_memory()
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_exit_with_parent, args=(lines,), daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     while True:
         source, variables = json.loads(lines.get())
         try:

@@ -24,10 +24,7 @@ from tapster.presets.files.writing import as_json, free_stem, write_files
 from tapster.presets.importing import tavern
 from tapster.presets.importing.card_import import idle_lore, import_card
 from tapster.presets.importing.containers import MOST_FILE_BYTES, unpack
-from tapster.presets.importing.outcome import AlreadyStored as AlreadyStored
-from tapster.presets.importing.outcome import Imported as Imported
-from tapster.presets.importing.outcome import IsAChat as IsAChat
-from tapster.presets.importing.outcome import OnClash
+from tapster.presets.importing.outcome import AlreadyStored, Imported, IsAChat, OnClash
 from tapster.presets.settings.aliases import NAMES
 from tapster.presets.settings.forms import Json
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 
 from tapster.native.errors import BackendError, RequestError, Unavailable
 from tapster.presets.settings.forms import Json
@@ -33,26 +33,26 @@ class Connection:
         # People paste the address that their frontend took.
         self.url = re.sub(r"/(v1|api|api/v2)\Z", "", url.rstrip("/"))
         self._key, self._stall_seconds = key, stall_seconds
-        self._client = httpx.AsyncClient(
+        self._client = httpx2.AsyncClient(
             headers={b"Authorization": f"Bearer {key}".encode()} if key else {},
             # Servers close an idle connection after five seconds, and a request would race that.
-            limits=httpx.Limits(
+            limits=httpx2.Limits(
                 max_connections=None, max_keepalive_connections=8, keepalive_expiry=2
             ),
             trust_env=urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1"),
         )
 
     def speak_to_horde(self) -> None:
-        self._client.headers = httpx.Headers(
+        self._client.headers = httpx2.Headers(
             {"apikey": self._key or _HORDE_ANONYMOUS_KEY, "Client-Agent": "Tapster:1:unknown"}
         )
 
     @asynccontextmanager
     async def open(
         self, method: str, path: str, body: Json | None = None, *, briefly: bool = False
-    ) -> AsyncIterator[httpx.Response]:
+    ) -> AsyncIterator[httpx2.Response]:
         seconds = min(self._stall_seconds, _BRIEF_SECONDS) if briefly else self._stall_seconds
-        timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
+        timeout = httpx2.Timeout(seconds, connect=_CONNECT_SECONDS)
         try:
             async with self._client.stream(
                 method, self.url + path, json=body, timeout=timeout
@@ -62,17 +62,17 @@ class Connection:
                         response.status_code, (await response.aread()).decode(errors="replace")
                     )
                 yield response
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
             raise Unavailable(
                 f"The backend at {self.url} cannot be reached ({error}). "
                 "Start it, or check its address."
             ) from error
-        except httpx.TimeoutException as error:
+        except httpx2.TimeoutException as error:
             raise BackendError(
                 f"The backend at {self.url} was silent for {seconds:g} s. "
                 "If it is only slow, raise backend_timeout."
             ) from error
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             raise BackendError(
                 f"The backend at {self.url} broke off: {error or type(error).__name__}"
             ) from error

@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-import httpx
-from httpx_sse import EventSource
+import httpx2
 
 from tapster.native.errors import BackendError, TapsterError, Unavailable
 from tapster.presets.settings.forms import Json
@@ -19,6 +18,8 @@ from tapster.proxy.backends.kinds import ServerKind
 
 # The Horde caches a job's status for about this long.
 _POLL_SECONDS = 1.0
+# One event may hold the scores of a whole prompt.
+_MOST_EVENT_BYTES = 2**28
 _READERS: dict[str, Callable[[Any], Chunk]] = {
     "openai": chunks.openai,
     "llamacpp": chunks.llamacpp,
@@ -76,13 +77,13 @@ def _table(event: Any) -> Json:
     return event
 
 
-async def _events(response: httpx.Response) -> AsyncIterator[str]:
-    async for event in EventSource(response).aiter_sse():
+async def _events(response: httpx2.Response) -> AsyncIterator[str]:
+    async for event in httpx2.EventSource(response, max_event_size=_MOST_EVENT_BYTES):
         if event.data.strip() not in ("", "[DONE]"):
             yield event.data
 
 
-async def _lines(response: httpx.Response) -> AsyncIterator[str]:
+async def _lines(response: httpx2.Response) -> AsyncIterator[str]:
     # Not aiter_lines, which also breaks at separators that JSON allows inside a string.
     rest = ""
     async for text in response.aiter_text():

@@ -2,136 +2,201 @@
 
 import logging
 import os
-import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 
 from tapster.native import pinned
-from tapster.native.errors import StartupError
-from tapster.proxy.builds.errors import BuildFailed, Unreachable
+from tapster.native.errors import StartupError, WrongLibrary
+from tapster.native.settings import LibrarySpec, ModelSettings
+from tapster.proxy.builds import store
+from tapster.proxy.builds.errors import BuildFailed, NoCompiler
 from tapster.proxy.builds.machine import this_machine
-from tapster.proxy.builds.releases import RELEASE_URL, Build, builds_for
-from tapster.proxy.builds.store import BuildStore, default_folder
-from tapster.proxy.config import Config
+from tapster.proxy.builds.releases import RELEASE_URL, Build, advice_for, builds_for
+from tapster.proxy.builds.store import StoredBuild
+from tapster.proxy.builds.trial import CpuFailed, GpuFailed, Needs, try_build, try_other_ways
+from tapster.proxy.config import Config, ModelEntry
+from tapster.proxy.download import DownloadFailed, Unreachable
 
 log = logging.getLogger(__name__)
 
-# A first start of CUDA can compile its kernels for the card.
-_PROBE_SECONDS = 300
 # Where a clone, an installation or a build folder keeps its libraries.
 _SUBFOLDERS = ("", "bin", "lib", "bin/Release", "build/bin", "build/bin/Release")
+# The settings that say which devices and kernels a model will use.
+_TRIED = {"device", "split_mode", "main_gpu", "rpc_servers", "flash_attn", "threads"}
+
+# A build's name in the log, and a function that gets and tries it.
+Candidate = tuple[str, Callable[[], LibrarySpec]]
 
 
-def find_library(config: Config) -> Path:
-    """The folder that holds the libraries. It may take a download or a compile."""
-    wanted, store = config.llama_build, BuildStore(default_folder())
-    if config.llama_dir:
-        return _own_folder(config.llama_dir.expanduser(), "--llama-dir")
-    cmake_args = os.environ.get("CMAKE_ARGS", "").strip()
-    if wanted == "source":
-        return store.compiled(cmake_args)
-    if wanted == "auto":
-        # llama-cpp-python's variable for the same purpose.
-        if own := os.environ.get("LLAMA_CPP_LIB_PATH"):
-            return _own_folder(Path(own), "LLAMA_CPP_LIB_PATH")
-        if installed := _installed_package():
-            log.info("Using the llama.cpp of the installed %s.", pinned.PACKAGE)
-            return installed
-        if cmake_args:
+def find_library(config: Config, entry: ModelEntry) -> LibrarySpec:
+    """A build that has just computed rightly here. It may take a download or a compile."""
+    needs = Needs(ModelSettings(**entry.model_dump(include=_TRIED)), entry.repack)
+    return search(config.llama_build, config.llama_dir, config.llama_mirror or RELEASE_URL, needs)
+
+
+@cache
+def search(wanted: str, own_folder: Path | None, base_url: str, needs: Needs) -> LibrarySpec:
+    """Once for a process, so that a model which fills the GPU fails no other's trial."""
+    return _Search(wanted, own_folder, base_url, needs).run()
+
+
+class _Search:
+    def __init__(self, wanted: str, own_folder: Path | None, base_url: str, needs: Needs) -> None:
+        self._wanted, self._own_folder = wanted, own_folder
+        self._base_url, self._needs = base_url, needs
+        self._store = store.default_folder()
+        self._builds: list[Build] = []
+        self._failures: list[tuple[str, StartupError]] = []
+
+    def run(self) -> LibrarySpec:
+        for name, get in self._candidates():
             try:
-                return store.compiled(cmake_args)
-            except BuildFailed as error:
-                log.warning("CMAKE_ARGS is set, but has no effect. %s", error)
-    builds = builds_for(this_machine(), wanted)
-    base_url = config.llama_mirror or RELEASE_URL
-    return _best_release(builds, base_url, store, insists=wanted != "auto") or _compiled(
-        store, builds, base_url
-    )
+                spec = get()
+            except (BuildFailed, DownloadFailed) as error:
+                log.warning("Tapster cannot use %s. %s", name, error)
+                self._failures.append((name, error))
+            else:
+                log.info("Using llama.cpp %s: %s, in %s.", pinned.RELEASE, name, spec.folder)
+                return spec
+        reasons = (f"\n- {name[0].upper()}{name[1:]}: {error}" for name, error in self._failures)
+        raise StartupError(f"Tapster has no llama.cpp to run.{''.join(reasons)}{self._by_hand()}")
+
+    def _failed(self, kind: type[StartupError]) -> bool:
+        return any(isinstance(error, kind) for _, error in self._failures)
+
+    def _candidates(self) -> Iterator[Candidate]:
+        """Each is taken only after the one before it has failed."""
+        cmake_args = os.environ.get("CMAKE_ARGS", "").strip()
+        compiled = partial(self._use, store.compiled(self._store, cmake_args), None)
+        if own := self._own():
+            yield own[0], partial(self._use_own, own[1])
+        if is_asked := self._wanted == "source" or bool(cmake_args and self._wanted == "auto"):
+            yield "the build compiled here" + (" with CMAKE_ARGS" if cmake_args else ""), compiled
+        machine = this_machine()
+        if advice := advice_for(machine):
+            log.warning("%s", advice)
+        self._builds = builds_for(machine, "auto" if self._wanted == "source" else self._wanted)
+        obstacles = [build.obstacle_on(machine) for build in self._builds]
+        for build, obstacle in zip(self._builds, obstacles, strict=True):
+            if self._is_worth_asking(build):
+                yield f"the {build.name} build", partial(self._use_release, build, obstacle)
+        for name, error in self._failures:
+            if isinstance(error, GpuFailed):
+                yield f"{name} without the GPU", partial(_passed, error)
+        # On Windows, a compiled build would need the same runtime.
+        is_hopeless = (
+            machine.system == "Windows" and any(obstacles) and not self._failed(Unreachable)
+        )
+        if not (is_hopeless or self._failed(NoCompiler) or (is_asked and not cmake_args)):
+            yield "the build compiled here", partial(self._use, store.compiled(self._store), None)
+
+    def _own(self) -> tuple[str, Path] | None:
+        if self._own_folder:
+            return _named(self._own_folder.expanduser(), "--llama-dir")
+        if self._wanted != "auto":
+            return None
+        # llama-cpp-python's variable for the same purpose.
+        if folder := os.environ.get("LLAMA_CPP_LIB_PATH"):
+            return _named(Path(folder), "LLAMA_CPP_LIB_PATH")
+        return _installed_package()
+
+    def _use_own(self, folder: Path) -> LibrarySpec:
+        try:
+            return try_build(folder, None, self._needs)
+        except CpuFailed as failure:
+            return try_other_ways(failure, None, self._needs)
+
+    def _stored(self, build: Build) -> StoredBuild:
+        return store.downloaded(self._store, build, self._base_url)
+
+    def _is_worth_asking(self, build: Build) -> bool:
+        stored = self._stored(build)
+        if stored.is_there or store.has_archives(self._store, build):
+            return True
+        if self._failed(Unreachable):
+            stored.note_failure()
+            return False
+        others = [store.compiled(self._store), *map(self._stored, self._builds)]
+        may_wait = self._wanted == "auto" and any(other.is_there for other in others)
+        return not (may_wait and stored.failed_lately)
+
+    def _use_release(self, build: Build, obstacle: str | None) -> LibrarySpec:
+        stored = self._stored(build)
+        # The build for the CPU is small, so it is worth finding out whether the obstacle is real.
+        if obstacle and not (stored.is_there or build.backend in ("cpu", self._wanted)):
+            raise BuildFailed(f"{obstacle} --llama-build {build.backend} tries it anyway.")
+        try:
+            return self._use(stored, None if build.backend == "cpu" else build.backend)
+        except BuildFailed as error:
+            if obstacle and stored.is_there and not isinstance(error, GpuFailed):
+                raise BuildFailed(obstacle) from error
+            raise
+
+    def _use(self, stored: StoredBuild, backend: str | None) -> LibrarySpec:
+        if not stored.is_there:
+            _make(stored)
+        try:
+            return self._try_or_make_again(stored, backend)
+        except CpuFailed as failure:
+            return try_other_ways(failure, backend, self._needs)
+        except WrongLibrary as error:
+            raise BuildFailed(str(error)) from error
+
+    def _try_or_make_again(self, stored: StoredBuild, backend: str | None) -> LibrarySpec:
+        try:
+            return try_build(stored.folder, backend, self._needs)
+        except (BuildFailed, WrongLibrary) as failure:
+            if stored.failed_lately or stored.is_as_made:
+                raise
+            log.warning(
+                "The llama.cpp in %s is damaged or outdated, and is made again. %s",
+                *(stored.folder, failure),
+            )
+            try:
+                _make(stored, again=True)
+            except (BuildFailed, DownloadFailed) as error:
+                log.warning("It could not be made again. %s", error)
+                raise failure from error
+        return try_build(stored.folder, backend, self._needs)
+
+    def _by_hand(self) -> str:
+        if not self._failed(Unreachable):
+            return ""
+        files = " and ".join(archive.file for archive in self._builds[0].archives)
+        return f"\nOr fetch {files} from {self._base_url} elsewhere, and put it into {self._store}."
 
 
-def _own_folder(folder: Path, setting: str) -> Path:
+def _passed(failure: GpuFailed) -> LibrarySpec:
+    return failure.without_gpus
+
+
+def _make(stored: StoredBuild, *, again: bool = False) -> None:
+    try:
+        stored.make(again=again)
+    except (BuildFailed, DownloadFailed) as error:
+        # A file that a scanner holds is soon free again.
+        if not isinstance(error.__cause__, OSError):
+            stored.note_failure()
+        raise
+
+
+def _named(folder: Path, setting: str) -> tuple[str, Path]:
     for name in _SUBFOLDERS:
         if pinned.library_file(folder / name, "llama"):
-            return (folder / name).absolute()
+            return f"the build that {setting} names", (folder / name).absolute()
     raise StartupError(
         f"{setting} names {folder}, which holds no llama library. Name the folder of a llama.cpp "
         f"{pinned.RELEASE} that was built with BUILD_SHARED_LIBS=ON."
     )
 
 
-def _installed_package() -> Path | None:
+def _installed_package() -> tuple[str, Path] | None:
     with suppress(metadata.PackageNotFoundError):
         package = metadata.distribution(pinned.PACKAGE)
         folder = Path(str(package.locate_file("llama_cpp/lib")))
         if package.version == pinned.PACKAGE_VERSION and pinned.library_file(folder, "llama"):
-            return folder
+            return f"the build of the installed {pinned.PACKAGE}", folder
     return None
-
-
-def _best_release(
-    builds: Sequence[Build], base_url: str, store: BuildStore, *, insists: bool
-) -> Path | None:
-    may_wait, is_reachable = store.has_any(builds) and not insists, True
-    for build in builds:
-        if not store.has(build):
-            if not is_reachable:
-                store.note_failure(build, base_url)
-            if not is_reachable or (may_wait and store.failed_lately(build, base_url)):
-                continue
-        try:
-            folder = store.downloaded(build, base_url)
-            _probe(folder, build)
-        except BuildFailed as error:
-            log.warning("The %s build of llama.cpp cannot be used. %s", build.name, error)
-            store.note_failure(build, base_url)
-            is_reachable = is_reachable and not isinstance(error, Unreachable)
-        else:
-            log.info("Using llama.cpp %s, %s, in %s.", pinned.RELEASE, build.name, folder)
-            return folder
-    return None
-
-
-def _probe(folder: Path, build: Build) -> None:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "tapster.native.libllama.probe",
-        str(folder),
-        build.backend,
-    ]
-    try:
-        ran = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PROBE_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired as error:
-        raise BuildFailed(f"It did not finish a short test in {_PROBE_SECONDS} s.") from error
-    if ran.returncode:
-        last_words = " ".join(ran.stderr.decode(errors="replace").splitlines()[-3:])
-        crash = f"It crashed in a short test, with code {ran.returncode}. {last_words}"
-        raise BuildFailed(
-            ran.stdout.decode(errors="replace") if ran.returncode == 1 and ran.stdout else crash
-        )
-
-
-def _compiled(store: BuildStore, builds: Sequence[Build], base_url: str) -> Path:
-    try:
-        folder = store.compiled()
-    except BuildFailed as error:
-        remedy = "Install a C++ compiler"
-        if builds:
-            files = " and ".join(archive.file for archive in builds[0].archives)
-            remedy = (
-                f"Check the connection and start again. Or fetch {files} from {base_url} "
-                f"elsewhere, and put it into {store.folder}. Or install a C++ compiler"
-            )
-        raise StartupError(f"Tapster has no llama.cpp to run. {error}\n{remedy}.") from error
-    log.info("Using llama.cpp %s, compiled here, in %s.", pinned.RELEASE, folder)
-    return folder

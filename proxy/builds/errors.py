@@ -7,5 +7,6 @@ class BuildFailed(StartupError):
     pass
 
 
-class Unreachable(BuildFailed):
-    """The server does not answer, so its other files need not be tried."""
+class NoCompiler(BuildFailed):
+    def __init__(self) -> None:
+        super().__init__("No C++ compiler was found. With one, Tapster can compile llama.cpp.")

@@ -8,18 +8,14 @@ import shutil
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
 
 from tapster.native import pinned
 from tapster.native.loading.cgroups import cpu_quota
-from tapster.native.replacing import move_into_place
 from tapster.proxy.builds.archives import unpack
-from tapster.proxy.builds.download import has_sum
-from tapster.proxy.builds.errors import BuildFailed
+from tapster.proxy.builds.errors import BuildFailed, NoCompiler
+from tapster.proxy.download import sha256_of
+from tapster.proxy.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +36,9 @@ _OPTIONS = (
     "-DGIT_EXE=OFF",
     f"-DLLAMA_BUILD_COMMIT={pinned.COMMIT[:7]}",
 )
+# Raise it when the options or the source's mending change.
+RECIPE = "source 2"
+_TILE_CONFIG = b"_tile_loadconfig(&tc);"
 _STEP = re.compile(r"\[(\d+)/(\d+)\]")
 _LINES_SHOWN = 20
 
@@ -56,7 +55,7 @@ def has_compiler() -> bool:
 def fetch_source(folder: Path) -> Path:
     """The source archive, which pip takes from whichever index the user has set up."""
     name = f"{pinned.PACKAGE.replace('-', '_')}-{pinned.PACKAGE_VERSION}.tar.gz"
-    if not ((folder / name).is_file() and has_sum(folder / name, _SOURCE_SHA256)):
+    if not ((folder / name).is_file() and sha256_of(folder / name) == _SOURCE_SHA256):
         folder.mkdir(parents=True, exist_ok=True)
         # With the sum in the requirement, pip checks it before it runs anything from the archive.
         wanted = folder / "requirement.txt"
@@ -67,27 +66,37 @@ def fetch_source(folder: Path) -> Path:
     return folder / name
 
 
-def compile_into(target: Path, work: Path, cmake_args: str) -> None:
-    """`work` is kept until the end, so a build that was broken off goes on where it stopped."""
+def _unpack_source(store: Path, folder: Path) -> None:
+    """Once. The folder is whole when it has its mark."""
+    if (mark := folder / RECIPE).exists():
+        return
+    unpack(fetch_source(store), folder, under="vendor/llama.cpp")
+    # GCC 12 believes that this instruction reads 8 of its 64 bytes, and leaves the rest unwritten.
+    # Every quantised model then crashes on a CPU with AMX.
+    amx = folder / "ggml/src/ggml-cpu/amx/mmq.cpp"
+    barrier = b'\n#ifdef __GNUC__\n__asm__ volatile("" : : "r"(&tc) : "memory");\n#endif\n'
+    amx.write_bytes(amx.read_bytes().replace(_TILE_CONFIG, barrier + _TILE_CONFIG))
+    mark.touch()
+
+
+def compile_in(work: Path, cmake_args: str, target: str = "mtmd") -> Path:
+    """Gives the libraries' folder. A build that was broken off goes on where it stopped."""
     if not has_compiler():
-        raise BuildFailed("llama.cpp cannot be compiled here, as no C++ compiler was found.")
+        raise NoCompiler
     log.info("Compiling llama.cpp %s. This takes a few minutes, once.", pinned.RELEASE)
     source, build = work / "source", work / "build"
-    if not source.exists():
-        unpack(fetch_source(work.parent), work / "unpacking", under="vendor/llama.cpp")
-        move_into_place(work / "unpacking", source)
+    _unpack_source(work.parent, source)
     cmake, generator = _tools(work / "tools")
     own = shlex.split(cmake_args, posix=sys.platform != "win32")
     if any(option.startswith("-G") for option in own):
         generator = []
-    _run([cmake, "-S", source, "-B", build, *generator, *_OPTIONS, *own])
+    _run("Setting up the compiler", cmake, "-S", source, "-B", build, *generator, *_OPTIONS, *own)
     jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or cpu_quota() or os.cpu_count() or 1
     # libmtmd needs the others, so they are built with it.
-    last = "llama" if "-DLLAMA_BUILD_MTMD=OFF" in own else "mtmd"
-    _run([cmake, "--build", build, "--config", "Release", "--target", last, "--parallel", jobs])
-    binaries = build / "bin"
-    move_into_place(binaries / "Release" if (binaries / "Release").is_dir() else binaries, target)
-    shutil.rmtree(work, ignore_errors=True)
+    last = "llama" if "-DLLAMA_BUILD_MTMD=OFF" in own else target
+    options = ("--config", "Release", "--target", last, "--parallel", jobs)
+    _run("Compiling llama.cpp", cmake, "--build", build, *options)
+    return build / "bin/Release" if (build / "bin/Release").is_dir() else build / "bin"
 
 
 def _tools(folder: Path) -> tuple[str, list[str]]:
@@ -104,10 +113,11 @@ def _tools(folder: Path) -> tuple[str, list[str]]:
 
 
 def _pip(*arguments: object) -> None:
-    _run([sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments])
+    pip = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input")
+    _run("Fetching from the Python package index", *pip, *arguments)
 
 
-def _run(command: Sequence[object]) -> None:
+def _run(work: str, *command: object) -> None:
     words, last_lines = list(map(str, command)), deque[str](maxlen=_LINES_SHOWN)
     with (
         subprocess.Popen(
@@ -118,23 +128,12 @@ def _run(command: Sequence[object]) -> None:
             text=True,
             errors="replace",
         ) as process,
-        tqdm(desc="Compiling", unit=" files", disable=None, delay=1) as bar,
+        progress_bar(work, " files") as show,
     ):
         assert process.stdout
         for line in process.stdout:
             last_lines.append(line)
             if step := _STEP.match(line):
-                _show(bar, int(step[1]), int(step[2]))
+                show(int(step[1]), int(step[2]))
     if process.returncode:
-        raise BuildFailed(
-            f"This step of compiling llama.cpp failed: {shlex.join(words)}\n{''.join(last_lines)}"
-        )
-
-
-def _show(bar: "tqdm[Any]", done: int, total: int) -> None:
-    if not bar.disable:
-        bar.total = total
-        bar.update(done - bar.n)
-    elif 10 * done // total > 10 * (done - 1) // total:
-        # With no terminal there is no bar.
-        log.info("Compiled %d of %d files.", done, total)
+        raise BuildFailed(f"{work} failed: {shlex.join(words)}\n{''.join(last_lines).rstrip()}")

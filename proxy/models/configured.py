@@ -36,6 +36,7 @@ class ConfiguredModel:
         self._entry = entry
         # Local models take turns in memory.
         self.is_local = not entry.backend
+        self.is_named = entry.model is not None
         self.source: ModelSource = (
             LocalSource(entry, config, cache_folder) if self.is_local else RemoteSource(entry)
         )
@@ -63,6 +64,12 @@ class ConfiguredModel:
     @property
     def is_ready(self) -> bool:
         return self.loaded is not None and not self.loaded.must_load_again
+
+    @property
+    def why_load(self) -> str:
+        """For the log, when a request finds it not ready."""
+        is_outdated = self.loaded is not None and self.problem is None
+        return "its file has changed" if is_outdated else "a request needs it"
 
     def answers_to(self, name: str) -> bool:
         wanted, own = name.strip().casefold(), map(str.casefold, (self.name, *self.source.names))

@@ -12,7 +12,7 @@ from tapster.native.process.supervisor import LocalBackend, dry_run_apart
 from tapster.native.settings import EngineSpec, ModelSettings
 from tapster.proxy.builds.choice import find_library
 from tapster.proxy.config import Config, ModelEntry
-from tapster.proxy.models.files import gguf_names
+from tapster.proxy.models.files import conversions, gguf_names
 from tapster.proxy.models.files.adapters import locate_adapters
 from tapster.proxy.models.files.locate import locate_model
 from tapster.proxy.models.files.other_tokenizer import OtherTokenizer, locate_tokenizer
@@ -53,8 +53,10 @@ class LocalSource:
                 "add --model FILE.gguf or --model OWNER/REPO:Q4_K_M.",
                 STARTER_MODEL,
             )
-        library = find_library(config)
-        file = locate_model(entry.model or STARTER_MODEL, config.data_dir / "models")
+        library = find_library(config, entry)
+        file = locate_model(
+            entry.model or f"{STARTER_MODEL}:{conversions.QUANT}", config.data_dir / "models"
+        )
         self._tokenizer = locate_tokenizer(
             entry.hf_pretrained_model_name_or_path, entry.hf_tokenizer_config_path
         )

@@ -20,6 +20,7 @@ from tapster.presets.files.schema import nearest
 from tapster.proxy.config import Config
 from tapster.proxy.models.configured import ConfiguredModel
 from tapster.proxy.models.loaded import LoadedModel
+from tapster.proxy.progress import reporting
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class ModelManager:
         errors = []
         for model in self.configured:
             try:
-                await self._load_and_hold(model)
+                await self._load_and_hold(model, self._why_at_start(model))
             except TapsterError as error:
                 errors.append(error)
                 if len(self.configured) > 1 or not model.is_local:
@@ -60,6 +61,13 @@ class ModelManager:
                 raise StartupError(str(errors[0].__cause__ or errors[0]))
         self._refusal = None
         self.started.set()
+
+    def _why_at_start(self, model: ConfiguredModel) -> str:
+        if model is not self.configured[0]:
+            return "the models before it did not load"
+        if len(self.configured) > 1:
+            return "it is the first in the config"
+        return "it was named" if model.is_named else "no other was named"
 
     async def watch(self) -> None:
         """Raises `StartupError` once the only model has stopped for good."""
@@ -97,7 +105,7 @@ class ModelManager:
             if not (task.cancelled() or task.exception()):
                 self.release(model)
 
-        loading = self._spawn(self._load_and_hold(model))
+        loading = self._spawn(self._load_and_hold(model, model.why_load))
         self.waiting += 1
         try:
             # A caller who leaves must not leave half a load behind.
@@ -137,7 +145,7 @@ class ModelManager:
         async with self.using() as loaded:
             return loaded
 
-    async def _load_and_hold(self, model: ConfiguredModel) -> LoadedModel:
+    async def _load_and_hold(self, model: ConfiguredModel, reason: str) -> LoadedModel:
         is_local = model.is_local
         async with model.fetching:
             model.is_loading = not model.is_ready
@@ -146,14 +154,25 @@ class ModelManager:
                 async with self._memory if is_local else nullcontext():
                     if not model.is_ready:
                         model.is_loading = True
-                        await self._make_way_for(model)
-                        await model.load(self._sandbox, partial(self._failed, model))
+                        await self._swap_in(model, reason)
                     return model.hold()
             except TapsterError as error:
                 model.problem = str(error)
                 raise Unavailable(f"The model {model.name} is not available. {error}") from error
             finally:
                 model.is_loading, model.loaded_share = False, None
+
+    async def _swap_in(self, model: ConfiguredModel, reason: str) -> None:
+        def state() -> str:
+            return "" if model.loaded_share is None else f"{model.loaded_share:.0%}"
+
+        if model.is_local:
+            leaving = (m for m in self.configured if m.is_local and m.loaded and m is not model)
+            place = "".join(f" in place of {other.name}" for other in leaving)
+            log.info("Loading %s%s, as %s.", model.name, place, reason)
+        with reporting(f"Loading {model.name}", state):
+            await self._make_way_for(model)
+            await model.load(self._sandbox, partial(self._failed, model))
 
     async def _make_way_for(self, model: ConfiguredModel) -> None:
         local = [other for other in self.configured if other.is_local]

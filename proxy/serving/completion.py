@@ -12,6 +12,8 @@ from tapster.proxy.serving.reply import Reply
 
 log = logging.getLogger(__name__)
 
+_QUIET_SECONDS = 5
+
 
 class Completion:
     def __init__(
@@ -51,7 +53,11 @@ class Completion:
         """Starts another reply whenever one ends, and returns after the last."""
         async with aclosing(self._upcoming):
             while self._running:
-                ended, _ = await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
+                ended, _ = await asyncio.wait(
+                    self._running, timeout=_QUIET_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                if not ended:
+                    self._report_progress()
                 for task in ended:
                     del self._running[task]
                 try:
@@ -59,6 +65,10 @@ class Completion:
                 except Exception as error:
                     self._history.record_refusal(self._origin, self._fail(error), None)
         self._events.put_nowait(None)
+
+    def _report_progress(self) -> None:
+        if state := next(filter(None, (reply.reading for reply in self._running.values())), None):
+            log.info("Reading a prompt: %s.", state)
 
     async def _follow(self, index: int, reply: Reply) -> None:
         while True:

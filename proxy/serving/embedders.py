@@ -9,9 +9,10 @@ from tapster.native.errors import SHUTTING_DOWN, NotOffered, Unavailable
 from tapster.native.process.embedder import LocalEmbedder
 from tapster.native.warn_once import warn_once
 from tapster.proxy.builds.choice import find_library
-from tapster.proxy.config import Config
+from tapster.proxy.config import Config, ModelEntry
 from tapster.proxy.models.files.locate import locate_model
 from tapster.proxy.models.finding import find_apart
+from tapster.proxy.progress import reporting
 
 MOST_OPEN_REQUESTS = 128
 _NO_EMBEDDER = (
@@ -57,13 +58,17 @@ class Embedders:
                 from tapster.proxy.backends.embeddings import RemoteEmbedder
 
                 self._running[reranks] = RemoteEmbedder(remote)
-        for embedder in self._running.values():
-            await embedder.start()
+        with reporting("Loading the models for embeddings"):
+            for embedder in self._running.values():
+                await embedder.start()
         self._refusal = None
 
     def _locate(self, name: str, *, reranks: bool) -> EmbedderSpec:
         config = self._config
-        library, file = find_library(config), locate_model(name, config.data_dir / "models")
+        # It goes on the first GPU, whichever the chat model takes.
+        device = () if config.embedding_gpu else ("none",)
+        use = ModelEntry(device=device, split_mode="none", repack=config.models[0].repack)
+        library, file = find_library(config, use), locate_model(name, config.data_dir / "models")
         return EmbedderSpec(
             file.path,
             file.name,

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from tapster.native.backend import Generation
-from tapster.native.events import Done, Event, Part, Text, ToolCallPiece
+from tapster.native.events import Done, Event, Part, Progress, Text, ToolCallPiece
 from tapster.presets.building.builder import PreparedRequest
 from tapster.presets.replies.reader import ReplyReader, joined
 
@@ -20,6 +20,7 @@ class Reply:
         self.reason, self.variables = prepared.reason, prepared.variables
         self._parts: list[Part] = []
         self.is_queued = True
+        self._progress: Progress | None = None
         # By time.perf_counter. A filter may hold the text back for longer.
         self.first_token_at: float | None = None
 
@@ -35,6 +36,24 @@ class Reply:
     def prompt_text(self) -> str:
         return self._generation.prompt_text
 
+    @property
+    def reading(self) -> str | None:
+        """How far its prompt has got, while that is being evaluated."""
+        done = self._progress
+        if (
+            self.first_token_at
+            or self.request.is_warmup
+            or not done
+            or done.processed >= done.total
+        ):
+            return None
+        line = f"{done.processed} of {done.total} tokens"
+        if (evaluated := done.processed - done.cached) > 0:
+            line += (
+                f", about {(done.total - done.processed) * done.seconds / evaluated:.0f} s to go"
+            )
+        return line
+
     def cancel(self) -> None:
         self._generation.cancel()
 
@@ -43,6 +62,8 @@ class Reply:
         self.is_queued = False
         if isinstance(event, Text | ToolCallPiece):
             self.first_token_at = self.first_token_at or time.perf_counter()
+        elif isinstance(event, Progress):
+            self._progress = event
         elif isinstance(event, Done):
             event = replace(event, cut_tokens=event.cut_tokens + self._cut_tokens)
         events = self._reader.read(event)

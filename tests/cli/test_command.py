@@ -38,6 +38,7 @@ def test_with_no_model_named_the_starter_is_fetched_while_callers_are_told_to_wa
     assert f"{server.url}/v1\n" in server.log and f"{server.url}/api\n" in server.log
 
 
+@pytest.mark.slow
 def test_a_chat_keeps_its_cache_over_a_restart_until_the_cache_is_cleared(tiny_model, tmp_path):
     def evaluated(*flags):
         with tapster(tmp_path, "--model", tiny_model(), *flags) as server:
@@ -52,6 +53,7 @@ def test_a_chat_keeps_its_cache_over_a_restart_until_the_cache_is_cleared(tiny_m
 
 
 @pytest.mark.parametrize(("flag", "heals"), [("--heal", True), ("--no-heal", False)])
+@pytest.mark.slow
 def test_idle_time_heals_unless_switched_off(tiny_model, tmp_path, flag, heals):
     story = " ".join(str(number * 7919) for number in range(90))
     with tapster(

@@ -2,9 +2,9 @@
 
 import json
 import os
-import random
 
 import pytest
+from hypothesis import strategies as st
 
 from tapster.native.chat import Message
 from tapster.presets.building.js_regex import compile_key
@@ -14,8 +14,11 @@ from tapster.presets.files.schema import AuthorsNote
 from tapster.presets.managing.exporting import export_character
 from tapster.presets.request import Request
 from tests.presets.test_managing import PYGMALION, edit, take
+from tests.support.fuzzing import made_of, results
 from tests.support.server import tapster
 from tests.support.sillytavern import Tavern, missing_tools
+
+pytestmark = pytest.mark.slow
 
 CARD = {
     "name": "Maren",
@@ -75,12 +78,10 @@ def test_macros(tavern):
 
 
 def test_regex_keys(tavern):
-    chance = random.Random(0)
     bits = ["a", "B", "水", "é", ".", "[^]", "[]", "[a-c]", "[^\\d]", "[\\W]", "[[]", "\\u{6C34}", "\\u6C34", "\\w", "\\W", "\\d", "\\b", "\\s", "\\n", "\\x41", "\\cJ", "\\/", "^", "$", "|", "(a)", "(?<n>a)\\k<n>", "(?<=a)", "(?!b)", "a*", "b+?", "a{2}", "\\p{L}"]  # fmt: skip
-    keys = [
-        f"/{''.join(chance.choices(bits, k=chance.randint(1, 3)))}/{chance.choice(['', 'i', 'u', 'mu', 's', 'y', 'gi'])}"
-        for _ in range(600)
-    ]
+    flags = st.sampled_from(["", "i", "u", "mu", "s", "y", "gi"])
+    # Gathered first, since each question to the browser takes long.
+    keys = list(results(st.tuples(made_of(bits, 1, 3), flags), "/{0[0]}/{0[1]}".format, 600))
     keys += [
         "/a/b/",
         "/(?i)a/",
@@ -160,9 +161,8 @@ def test_lore_over_the_turns_of_a_chat(tavern, home):
         return found;"""
     )
     home.write("characters/maren.toml", 'lorebooks = "book"')
-    fired = 0
-    for seed in range(20):
-        chance = random.Random(seed)
+
+    def compare(chance):
         entries = [random_entry(chance, number) for number in range(8)]
         turns = [
             (("user", "assistant")[n % 2], " ".join(chance.sample([*WORDS, *"abcde"], 2)))
@@ -174,9 +174,10 @@ def test_lore_over_the_turns_of_a_chat(tavern, home):
         ours = [home.prepare(*turns[:n], model="character/maren").lore for n in range(1, 14, 2)]
 
         theirs = tavern._run(code, entries=entries, chat=chat)
-        assert ["\n".join(entry.content for entry in lore) for lore in ours] == theirs, seed
-        fired += sum(map(len, ours))
-    assert fired > 200
+        assert ["\n".join(entry.content for entry in lore) for lore in ours] == theirs
+        return sum(map(len, ours))
+
+    assert sum(results(st.randoms(use_true_random=True), compare, 20).elements()) > 200
 
 
 PROMPTS = (

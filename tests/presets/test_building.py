@@ -1,11 +1,15 @@
-import random
 import re
 from itertools import pairwise
 
 import pytest
+from hypothesis import given
 
 from tapster.presets.building.macros import expand
 from tapster.presets.files.library import SHIPPED
+from tests.support.fuzzing import (
+    made_of,
+    tries,
+)
 
 CARD = {
     "name": "Maren Oakhollow",
@@ -304,25 +308,11 @@ def test_pick_is_stable_and_random_is_not():
     assert re.fullmatch(r"\d+:\d\d [AP]M \w+ \d+, \d{4}", expand("{{time}} {{date}}", {}))
 
 
-def test_any_text_expands_without_error_or_blowing_up():
-    chance = random.Random(0)
-    bits = [
-        "{{",
-        "}}",
-        "{{#if char}}",
-        "{{else}}",
-        "{{/if}}",
-        "char",
-        "user",
-        "roll:",
-        "pick",
-        ":",
-        "9",
-        "d",
-        "trim",
-        "\n",
-        "<BOT>",
-    ]
-    for _ in range(5000):
-        text = "".join(chance.choices(bits, k=chance.randint(0, 14)))
-        assert len(expand(text, NAMES)) <= 2 * len(text)
+BITS = ["{{", "}}", "{{#if char}}", "{{else}}", "{{/if}}", "char", "user", "roll:", "pick", ":", "9", "d", "trim", "\n", "<BOT>"]  # fmt: skip
+
+
+@pytest.mark.slow
+@tries(5000)
+@given(made_of(BITS, 0, 14))
+def test_any_text_expands_without_error_or_blowing_up(text):
+    assert len(expand(text, NAMES)) <= 2 * len(text)

@@ -1,11 +1,14 @@
-import random
-
 import pytest
 import regex
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tapster.native.errors import RequestError
 from tapster.presets.files.library import SHIPPED
 from tapster.presets.files.names import file_stem
+from tests.support.fuzzing import (
+    tries,
+)
 
 MAREN = {"prompt": "Hi\nMaren:"}
 
@@ -100,32 +103,24 @@ def test_everything_shipped_loads(home):
     assert home.library.preset(["simple-proxy", "pell-hartwick"]).card.lore
 
 
-def test_any_name_gives_a_safe_file_name():
-    chance = random.Random(0)
-    names = [
-        "CON",
-        "nul",
-        "com1",
-        "LPT²",
-        "..",
-        "",
-        "a/../b",
-        "a\\b:c*?",
-        "x" * 400,
-        "猫" * 400,
-        "🦊",
-        "🐺",
-    ]
-    names += ["".join(chr(chance.randrange(0x3000)) for _ in range(12)) for _ in range(500)]
+def assert_is_safe(stem):
+    assert regex.fullmatch(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}-]*", stem) and len(stem.encode()) < 200
+    assert stem not in ("con", "nul", "com1", "lpt2")
+    assert file_stem(stem) == stem
 
+
+@tries(500)
+@given(st.text(st.characters(max_codepoint=0x3000), max_size=12))
+def test_any_name_gives_a_safe_file_name(name):
+    assert_is_safe(file_stem(name))
+
+
+def test_reserved_and_long_names_give_safe_file_names_and_others_stay_apart():
+    names = ["CON", "nul", "com1", "LPT²", "..", "", "a/../b", "a\\b:c*?", "x" * 400, "猫" * 400, "🦊", "🐺"]  # fmt: skip
     names += ["Ann " * 15 + "x" * length for length in range(4)] + ["a" * 40 + " b" * 10]
 
-    for stem in map(file_stem, names):
-        assert (
-            regex.fullmatch(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}-]*", stem) and len(stem.encode()) < 200
-        )
-        assert stem not in ("con", "nul", "com1", "lpt2")
-        assert file_stem(stem) == stem
+    for name in names:
+        assert_is_safe(file_stem(name))
     assert file_stem("कुल") != file_stem("काली")
     assert file_stem("🦊") != file_stem("🐺")
     assert file_stem("Zoë O'Hara") == "zoë-o-hara"

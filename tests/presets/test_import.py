@@ -1,12 +1,12 @@
 import base64
 import io
 import json
-import random
 import struct
 import zipfile
 import zlib
 
 import pytest
+from hypothesis import strategies as st
 from PIL import Image
 
 from tapster.cli.main import main
@@ -16,6 +16,7 @@ from tapster.presets.files.errors import BadFile
 from tapster.presets.files.lorebooks import read_lorebook
 from tapster.presets.importing.importer import import_file
 from tapster.presets.replies.reader import ReplyReader
+from tests.support.fuzzing import refused_or, results, with_wrong_bytes
 
 FIELDS = {"name": "Zoë 猫", "description": "Steers.", "first_mes": "Grüß dich."}
 V2 = {"spec": "chara_card_v2", "data": {**FIELDS, "extensions": {"other": [1]}, "odd": "kept"}}
@@ -122,17 +123,14 @@ def test_what_cannot_be_read_is_named_and_stores_nothing(home, take, content, sa
 
 
 def test_a_damaged_file_is_read_or_refused(home, take):
-    chance, refused = random.Random(0), 0
-    for _ in range(300):
-        raw = bytearray(
-            chance.choice([CARDS["CHARX"], CARDS["zTXt, late=True"], json.dumps(V2).encode()])
-        )
-        raw[chance.randrange(len(raw))] = chance.randrange(256)
-        try:
-            take(bytes(raw), replace=True)
-        except BadFile:
-            refused += 1
-    assert 50 < refused < 300
+    files = [CARDS["CHARX"], CARDS["zTXt, late=True"], json.dumps(V2).encode()]
+
+    seen = results(
+        st.sampled_from(files).flatmap(with_wrong_bytes),
+        refused_or(lambda raw: take(raw, replace=True), BadFile),
+    )
+
+    assert seen["refused"] > 50 and seen["taken"]
 
 
 def test_the_commands_report_refuse_to_overwrite_and_export_everything(home, tmp_path, capsys):

@@ -1,13 +1,13 @@
 """Lore and macros at their limits, and on any input."""
 
-import random
 import re
 from collections import Counter
-from contextlib import suppress
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tapster.native.errors import RequestError, TapsterError
+from tapster.native.errors import RequestError
 from tapster.presets.building import lore_scan
 from tapster.presets.building.js_regex import compile_key
 from tapster.presets.building.macros import expand, expand_story
@@ -16,7 +16,13 @@ from tapster.presets.files.lorebooks import read_entry, read_lorebook
 from tapster.presets.managing import exporting, lore_editing
 from tests.presets.test_import import NOVELAI, OLD_CONTEXT, OLD_INSTRUCT
 from tests.presets.test_managing import take
-from tests.test_parsers import mutated
+from tests.support.fuzzing import (
+    made_of,
+    mutated,
+    refused_or,
+    results,
+    tries,
+)
 
 HELLO = ("user", "Hello")
 
@@ -100,33 +106,31 @@ def test_macros_that_would_never_end_are_refused_or_left_as_text():
         assert "core" in expand(text, {})
 
 
-def test_any_text_expands_and_what_holds_no_known_macro_stays():
-    known = ["{{if ", "{{#if ", "{{else}}", "{{/if}}", "{{.a", "{{setvar::", "{{/setvar}}", "{{//", "{{roll ", "{{time::UTC+99}}", "{{space::", "{{datetimeformat ", "+=", "<", "!", "char", "9" * 400, "²", "\ud83d"]  # fmt: skip
-    unknown = ["{{", "}}", "{", "}", "x", " ", "::", ":", "\n", "#", "1"]
-    for seed in range(4000):
-        chance = random.Random(seed)
-        text = "".join(chance.choices(known + unknown + ["}}"] * 6, k=chance.randint(0, 12)))
-        plain = "".join(chance.choices(unknown, k=chance.randint(0, 14)))
-
-        assert "secret" not in expand(
-            text, {"char": "{{hidden}}", "hidden": "secret"}
-        ) + expand_story(text, {})
-        assert re.sub(r"[\s:#]", "", expand(plain, {})) == re.sub(r"[\s:#]", "", plain)
+KNOWN = ["{{if ", "{{#if ", "{{else}}", "{{/if}}", "{{.a", "{{setvar::", "{{/setvar}}", "{{//", "{{roll ", "{{time::UTC+99}}", "{{space::", "{{datetimeformat ", "+=", "<", "!", "char", "9" * 400, "²", "\ud83d"]  # fmt: skip
+UNKNOWN = ["{{", "}}", "{", "}", "x", " ", "::", ":", "\n", "#", "1"]
 
 
+@pytest.mark.slow
+@tries(4000)
+@given(made_of(KNOWN + UNKNOWN + ["}}"] * 6, 0, 12), made_of(UNKNOWN, 0, 14))
+def test_any_text_expands_and_what_holds_no_known_macro_stays(text, plain):
+    names = {"char": "{{hidden}}", "hidden": "secret"}
+
+    assert "secret" not in expand(text, names) + expand_story(text, {})
+    assert re.sub(r"[\s:#]", "", expand(plain, {})) == re.sub(r"[\s:#]", "", plain)
+
+
+@pytest.mark.slow
 def test_any_pattern_compiles_or_is_refused():
     bits = [*"\\[]^(){}?*+|.,-<>=!:$uxkcpP09adwWb", "\\u{110000}", "\\ud83e", "\\p{Nope}", "\\k<a>"]
-    outcomes = Counter()
-    for seed in range(4000):
-        chance = random.Random(seed)
+
+    def attempt(key):
         try:
-            pattern = compile_key(
-                f"/{''.join(chance.choices(bits, k=chance.randint(1, 7)))}/{chance.choice('iu')}"
-            )
-            outcomes[bool(pattern.search("a0 b"))] += 1
+            return bool(compile_key("/{}/{}".format(*key)).search("a0 b"))
         except ValueError:
-            outcomes["refused"] += 1
-    assert len(outcomes) == 3
+            return "refused"
+
+    assert len(results(st.tuples(made_of(bits, 1, 7), st.sampled_from("iu")), attempt, 4000)) == 3
 
 
 def test_a_mutated_file_is_refused_or_else_serves_exports_and_opens_in_the_editor(home):
@@ -146,28 +150,23 @@ def test_a_mutated_file_is_refused_or_else_serves_exports_and_opens_in_the_edito
             "sysprompt": {"name": "a", "content": "b"},
         },
     ]
-    served = 0
-    for seed in range(300):
-        chance = random.Random(seed)
-        with suppress(TapsterError):
-            imported = take(home, mutated(chance.choice(files), chance), name="it", replace=True)
-            kinds = {place.partition("/")[0] for place in imported.files}
-            home.write(
-                "characters/default.toml", 'lorebooks = "it"' if "lorebooks" in kinds else ""
-            )
-            home.prepare(HELLO, model="character/it" if imported.character else "")
-            book = f"card:{imported.character}" if imported.character else "it"
-            for form in lore_editing.read_entries(home.library, book):
-                lore_editing.save_entry(home.library, book, form)
-            exporting.export_named(home.library, "it", "json")
-            served += 1
-    assert 100 < served < 300
+
+    def serve(file):
+        imported = take(home, file, name="it", replace=True)
+        kinds = {place.partition("/")[0] for place in imported.files}
+        home.write("characters/default.toml", 'lorebooks = "it"' if "lorebooks" in kinds else "")
+        home.prepare(HELLO, model="character/it" if imported.character else "")
+        book = f"card:{imported.character}" if imported.character else "it"
+        for form in lore_editing.read_entries(home.library, book):
+            lore_editing.save_entry(home.library, book, form)
+        exporting.export_named(home.library, "it", "json")
+
+    seen = results(st.sampled_from(files).flatmap(mutated), refused_or(serve))
+    assert seen["taken"] > 100 and seen["refused"]
 
 
 @pytest.mark.parametrize("in_card", [True, False])
-def test_an_entry_that_is_written_reads_back_the_same(in_card):
-    raw = written_entry(read_entry("0", {"key": ["a"], "content": "x"}), 0, in_card=False)
-    for seed in range(300):
-        chance = random.Random(seed)
-        for entry in read_lorebook({"entries": [mutated(raw, chance)]}):
-            assert read_entry("0", written_entry(entry, 0, in_card=in_card)) == entry
+@given(mutated(written_entry(read_entry("0", {"key": ["a"], "content": "x"}), 0, in_card=False)))
+def test_an_entry_that_is_written_reads_back_the_same(in_card, raw):
+    for entry in read_lorebook({"entries": [raw]}):
+        assert read_entry("0", written_entry(entry, 0, in_card=in_card)) == entry

@@ -14,7 +14,8 @@ from tapster.presets.files import roster
 from tapster.presets.files.cards import read_card
 from tapster.presets.files.library import Library
 from tapster.presets.importing.containers import unpack
-from tapster.presets.importing.importer import AlreadyStored, import_stream
+from tapster.presets.importing.importer import import_stream
+from tapster.presets.importing.outcome import AlreadyStored
 from tapster.presets.managing import characters, exporting, portraits, stored
 from tapster.presets.managing.character_form import (
     CharacterForm,

@@ -1,25 +1,21 @@
-import random
-
 import pytest
 
 from tapster.native.events import Text
 from tapster.native.request import Thinking
 from tapster.presets.replies.filters import FilterChain, Letters, Reasoning, WholeSentences
+from tests.support.fuzzing import in_pieces, results
 
 
 def run(make_rules, text):
     """The reasoning and the answer, which must be the same however the text is split."""
-    chance, results = random.Random(0), set()
-    for pieces in range(len(text) + 1):
-        cuts = sorted(chance.sample(range(len(text) + 1), pieces))
+
+    def read(chunks):
         chain = FilterChain(make_rules())
-        chunks = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
         parts = [part for chunk in chunks for part in chain.run([Text(chunk, ())], last=False)]
         parts += chain.run([], last=True)
-        results.add(
-            tuple("".join(p.text for p in parts if p.is_reasoning == r) for r in (True, False))
-        )
-    (result,) = results
+        return tuple("".join(p.text for p in parts if p.is_reasoning == r) for r in (True, False))
+
+    (result,) = {read(text), *results(in_pieces(text), read, len(text))}
     return result
 
 

@@ -3,13 +3,15 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-import httpx
+import httpx2
 import pytest
 
 from tests.support.apis import APIS, ask, call, text_of
 from tests.support.models import one_layer_model
 from tests.support.server import events, tapster
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 CONTEXT = 8192
 LONG = {"max_tokens": 7000, "ignore_eos": True}
@@ -102,7 +104,7 @@ def test_an_abort_with_no_genkey_stops_only_the_callers_sole_request(server):
     def abort(client):
         return client.post(server.url + "/api/extra/abort").json()["success"]
 
-    elsewhere = httpx.Client(transport=httpx.HTTPTransport(local_address="127.0.0.2"))
+    elsewhere = httpx2.Client(transport=httpx2.HTTPTransport(local_address="127.0.0.2"))
     with elsewhere, streaming(server, "kobold", "One", **LONG) as first:
         next(first)
         assert abort(elsewhere) == "false"

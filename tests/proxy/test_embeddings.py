@@ -5,7 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
+import httpx2
 import numpy as np
 import openai
 import pytest
@@ -18,6 +18,8 @@ from tests.support.models import MODELS_DIR
 from tests.support.other_packages import llama_server_program
 from tests.support.server import ServerProcess, tapster
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 REFERENCE = json.loads(Path(__file__).with_name("reference_embeddings.json").read_text())
 TEXTS, LONG = REFERENCE["texts"], len(REFERENCE["texts"]) - 1
@@ -75,7 +77,7 @@ def test_reranking_gives_the_reference_implementations_order(server, query):
 
 def test_every_route_gives_the_same_vectors_in_its_own_shape(server):
     client = openai.OpenAI(
-        base_url=server.url, api_key="-", http_client=httpx.Client(trust_env=False)
+        base_url=server.url, api_key="-", http_client=httpx2.Client(trust_env=False)
     )
     two = TEXTS[:2]
     shapes = [

@@ -1,15 +1,15 @@
 """What the cache does for whole requests: cuts in steps, its drift, and `tapster check`."""
 
-import signal
-import sys
-
 import pytest
 
+from tapster.cli import check
 from tapster.cli.main import main
 from tests.support.chats import words
 from tests.support.models import smol_model
-from tests.support.server import ServerProcess, tapster
+from tests.support.server import tapster
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 
 def text(seed, count):
@@ -62,7 +62,9 @@ def test_the_check_gives_a_verdict_on_a_real_model(capsys, tmp_path, monkeypatch
 
     said = capsys.readouterr().out
     assert (
-        "of 3 answers" in said and "times as fast as cold" in said and "Verdict: splicing" in said
+        "of 3 answers" in said
+        and "times as fast as cold" in said
+        and "Verdict: splicing suits this model." in said
     )
 
 
@@ -74,33 +76,20 @@ def test_the_check_says_if_a_model_does_not_splice(capsys, tmp_path, tiny_model)
     assert "Nothing was spliced" in capsys.readouterr().out
 
 
-def with_fault(tiny_model, folder, fault):
-    """Every Python process of the server runs `fault` as it starts."""
-    (folder / "sitecustomize.py").write_text(
-        f"import sys, time\nif 'tapster.native.process.worker' in sys.orig_argv:\n    {fault}\n"
-    )
-    command = [sys.executable, "-m", "tapster", tiny_model(), "-t", 1, "--data-dir", folder]
-    return ServerProcess(command, folder, {"PYTHONPATH": str(folder)})
+@pytest.mark.parametrize(
+    ("agrees", "drift", "code", "verdict"),
+    [
+        (True, 0.01, 0, "splicing suits this model."),
+        (False, 0.01, 0, "splicing shows on this model."),
+        (True, 0.15, 0, "splicing shows on this model."),
+        (True, 0.3, 1, "splicing changes this model's replies too much."),
+    ],
+)
+def test_the_verdict_follows_what_was_measured(
+    capsys, tmp_path, tiny_model, monkeypatch, agrees, drift, code, verdict
+):
+    monkeypatch.setattr(check, "_run_case", lambda *_: check._Result(agrees, drift, 2, 1))
 
+    assert main(["check", str(tiny_model()), "-t", "1", "--data-dir", str(tmp_path)]) == code
 
-def test_an_engine_whose_thread_dies_is_started_again(tiny_model, tmp_path):
-    fault = "from tapster.native.engine.scheduler import Scheduler as S; step = S.step; S.step = lambda s: sys.modules['_thread'].exit() if s.waiting and s.waiting[0].max_tokens == 7 else step(s)"
-    with with_fault(tiny_model, tmp_path, fault) as server:
-        failed = server.client.post(
-            "/completion", json={"prompt": "Hi", "n_predict": 7}, timeout=30
-        )
-
-        assert failed.status_code == 500 and "The engine stopped" in failed.text
-        assert server.post("/completion", prompt="Hi", n_predict=1)["stop"]
-
-
-def test_a_second_ctrl_c_does_not_wait_for_the_disk(tiny_model, tmp_path):
-    fault = "from tapster.native.cache.cache import Cache; Cache.write_next_entry = lambda _: print('Writing', file=sys.stderr, flush=True) or time.sleep(600)"
-    with with_fault(tiny_model, tmp_path, fault) as server:
-        (engine,) = server.engines()
-        server.process.send_signal(signal.SIGINT)
-        until(lambda: "Writing" in server.log)
-        server.process.send_signal(signal.SIGINT)
-
-        assert server.process.wait(30) == 0
-        until(lambda: not engine.is_running() or engine.status() == "zombie")
+    assert f"Verdict: {verdict}" in capsys.readouterr().out

@@ -15,9 +15,11 @@ import pytest
 
 from tapster.native.process.supervisor import MOST_CRASHES
 from tests.support.apis import APIS, ask, call
-from tests.support.server import ServerProcess, events, tapster
+from tests.support.server import ServerProcess, events, free_port, tapster
 from tests.support.site import OpenChat, submit
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 STORY = "The ferry leaves at ten, and the river is high. " * 8
@@ -34,8 +36,9 @@ def limited(limit, value, folder, *flags):
         f"import resource, sys; resource.setrlimit(resource.{limit}, ({value}, {value}))\n"
         "from tapster.cli.main import main; sys.exit(main())"
     )
+    offline = ("--llama-mirror", f"http://127.0.0.1:{free_port()}")
     return ServerProcess(
-        [sys.executable, "-c", script, "--data-dir", folder, "-t", 1, *flags], folder
+        [sys.executable, "-c", script, "--data-dir", folder, "-t", 1, *offline, *flags], folder
     )
 
 
@@ -83,7 +86,7 @@ def test_no_child_outlives_a_killed_server(start):
 
 
 @posix_only
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_signal_to_the_whole_group_ends_replies_with_a_reason_and_keeps_the_cache(
     start, tmp_path, name
 ):
@@ -118,8 +121,18 @@ def test_a_data_folder_that_cannot_be_written_is_named_and_the_apis_work(start, 
 
 
 @posix_only
-def test_a_disk_that_takes_no_more_is_named_and_leaves_no_half_file(tiny_model, tmp_path):
-    with limited("RLIMIT_FSIZE", 150_000, tmp_path, "-m", tiny_model()) as server:
+def test_a_full_disk_at_start_up_is_not_blamed_on_llama_cpp(tiny_model, tmp_path):
+    server = limited("RLIMIT_FSIZE", 150_000, tmp_path, "-m", tiny_model())
+
+    assert server.process.wait(120) == 1
+    assert "Free 2 MB" in server.log and "cannot use" not in server.log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a running process")
+def test_a_disk_that_takes_no_more_is_named_and_leaves_no_half_file(start, tmp_path):
+    with start() as server:
+        for process in (psutil.Process(server.process.pid), *server.engines()):
+            process.rlimit(psutil.RLIMIT_FSIZE, (150_000, 150_000))
         chat = OpenChat.start(server, "pell-hartwick")
         ask(server, "text", STORY * 2, max_tokens=1)
         assert "disk has space" in submit(server, f"{chat.url}/send", text="x" * 190_000).text
@@ -141,7 +154,10 @@ def test_too_little_memory_gives_the_remedy(tiny_model, tmp_path):
     finally:
         server.stop()
 
-    assert "--ctx-size" in server.log.splitlines()[-1] and "Traceback" not in server.log
+    assert (
+        "too little free RAM. Lower --ctx-size" in server.log.splitlines()[-2]
+        and "Traceback" not in server.log
+    )
 
 
 def test_logits_that_are_no_numbers_fail_the_request_with_the_cause(tiny_model, tmp_path):

@@ -1,12 +1,12 @@
-import random
-
 import pytest
+from hypothesis import strategies as st
 
 from tapster.native.errors import RequestError
 from tapster.presets.settings.aliases import ALIASES
 from tapster.presets.settings.unsupported import REFUSED
 from tapster.proxy.dialects import kobold, llamacpp, openai
 from tapster.proxy.dialects.reading import read_chat, read_prompts, read_without_echo
+from tests.support.fuzzing import results
 
 KOBOLD, LLAMACPP, OPENAI = DIALECTS = (kobold.DIALECT, llamacpp.DIALECT, openai.DIALECT)
 
@@ -124,21 +124,23 @@ ODD_VALUES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_any_body_is_read_or_refused_by_the_name_of_a_field(seed):
-    chance, accepted = random.Random(seed), 0
+@pytest.mark.slow
+def test_any_body_is_read_or_refused_by_the_name_of_a_field():
     names = [name for aliases in (*ALIASES.values(), *REFUSED.values()) for name in aliases]
     names += ["prompt", "messages", "custom_token_bans", "dynamic_temperature", "singleline"]
-    for _ in range(3000):
-        odd = {
-            name: chance.choice(ODD_VALUES) for name in chance.sample(names, chance.randint(1, 2))
-        }
-        body = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], **odd}
+    fields = st.dictionaries(*map(st.sampled_from, (names, ODD_VALUES)), min_size=1, max_size=2)
+    readers = st.sampled_from([read_without_echo, read_chat, read_prompts])
+
+    def is_accepted(case):
+        odd, read, dialect = case
         try:
-            chance.choice([read_without_echo, read_chat, read_prompts])(
-                body, chance.choice(DIALECTS), ""
+            read(
+                {"prompt": "a", "messages": [{"role": "user", "content": "a"}], **odd}, dialect, ""
             )
-            accepted += 1
         except RequestError as error:
             assert error.field in odd
-    assert 100 < accepted < 2000
+            return False
+        return True
+
+    seen = results(st.tuples(fields, readers, st.sampled_from(DIALECTS)), is_accepted, 12_000)
+    assert 1 / 30 < seen[True] / seen.total() < 2 / 3

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.server import events
 
+pytestmark = pytest.mark.slow
+
 RECORDED = Path(__file__).parent / "sillytavern_requests"
 # Both ends of each control in SillyTavern 1.19, with every field that it sets.
 ENDS = {

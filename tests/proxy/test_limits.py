@@ -12,6 +12,8 @@ from tests.support.apis import ask
 from tests.support.server import tapster
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 PAST_A_LIMIT = {
     "16 MiB": lambda: {"prompt": "x" * 2**24},

@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from tapster.native.errors import StartupError
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.proxy.config import load_config
+from tapster.proxy.models.files import hub
 from tapster.proxy.models.files.other_tokenizer import locate_tokenizer
 from tests.support.apis import ask
 from tests.support.llama_source import llama_source
@@ -145,7 +145,7 @@ def test_a_sentencepiece_tokenizer_replaces_the_ggufs_and_the_stream_keeps_its_s
 
 
 def test_a_byte_level_tokenizer_agrees_with_the_gguf_and_a_blocked_port_is_named(tmp_path):
-    folder = snapshot_download(smol_repo(), allow_patterns=["*.json"])
+    folder = str(hub.fetch(smol_repo(), None))
     (tmp_path / "t.json").write_text(json.dumps({"chat_template": "T{{ messages[0].content }}"}))
     entry = {
         "model": str(one_layer_model()),

@@ -10,6 +10,7 @@ from PIL import Image
 from tapster.native.errors import RequestError, StartupError
 from tapster.native.pictures import MOST_PICTURE_BYTES, read_picture
 from tapster.proxy.api import open_model
+from tests.support.fuzzing import refused_or, results, with_wrong_bytes
 from tests.support.server import tapster
 from tests.support.tiny_projector import data_url, image_part, noise, saved, write_tiny_projector
 
@@ -198,19 +199,15 @@ def test_files_as_cameras_and_editors_save_them_give_the_picture_that_people_see
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize("form", ["PNG", "JPEG", "WEBP", "GIF", "BMP"])
 def test_a_damaged_file_is_read_at_its_stated_size_or_refused(form):
-    random, turned = np.random.default_rng(0), Image.Exif()
+    turned = Image.Exif()
     turned[0x0112] = 8
-    whole, refused = saved(Image.open(io.BytesIO(noise(0, 16, 8))), form, exif=turned), 0
-    for _ in range(300):
-        data = np.frombuffer(whole, np.uint8).copy()
-        data[random.integers(0, min(len(data), 200), 2)] = random.integers(0, 256, 2)
-        try:
-            picture = read_picture(data.tobytes())
-            assert picture.pixels().size == (picture.width, picture.height)
-        except ValueError:
-            refused += 1
+    whole = saved(Image.open(io.BytesIO(noise(0, 16, 8))), form, exif=turned)
 
-    assert refused
+    def read(data):
+        picture = read_picture(data)
+        assert picture.pixels().size == (picture.width, picture.height)
+
+    assert results(with_wrong_bytes(whole, 2, within=200), refused_or(read, ValueError))["refused"]
 
 
 def test_python_relays_a_picture_to_another_server(server, tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 
-import httpx
+import httpx2
 import openai
 import pydantic
 import pytest
@@ -11,6 +11,8 @@ from tests.support.apis import APIS, ask, call
 from tests.support.models import smol_model
 from tests.support.other_packages import python_environment, run_script
 from tests.support.server import tapster
+
+pytestmark = pytest.mark.slow
 
 PROMPTS = ["Paris is the capital of", "one, two, three,", "Madrid is the capital of"]
 GREEDY = {"model": "any", "temperature": 0}
@@ -31,7 +33,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def client(server):
-    direct = httpx.Client(trust_env=False)
+    direct = httpx2.Client(trust_env=False)
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=direct) as made:
         yield made
 
@@ -208,7 +210,7 @@ def test_two_streamed_calls_have_indexes_and_ids_and_one_needs_no_parameters(tin
         "max_tokens": 99,
     }
     with tapster(tmp_path, "-m", tiny_model(), "-t", 1) as server:
-        direct = httpx.Client(trust_env=False)
+        direct = httpx2.Client(trust_env=False)
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=direct)
         with client.chat.completions.stream(
             messages=ASK, tools=TOOLS[1:], tool_choice="required", extra_body=fields, **GREEDY

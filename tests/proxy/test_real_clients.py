@@ -4,7 +4,7 @@ import json
 import os
 import re
 
-import httpx
+import httpx2
 import openai
 import pytest
 
@@ -15,6 +15,8 @@ from tests.support.sillytavern import MODES, Tavern, missing_tools
 from tests.support.site import idle_work
 from tests.support.smolvlm import drawing, quick_projector, smolvlm
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -30,7 +32,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def client(server):
-    direct = httpx.Client(trust_env=False)
+    direct = httpx2.Client(trust_env=False)
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=direct) as made:
         yield made
 

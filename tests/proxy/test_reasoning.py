@@ -14,6 +14,8 @@ from tests.support.llama_source import llama_library, llama_source
 from tests.support.scripted_model import write_scripted_model
 from tests.support.server import events, tapster
 
+pytestmark = pytest.mark.slow
+
 ON = {"enable_thinking": True}
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support.server import tapster
 from tests.support.smolvlm import SHAPES, quick_projector, showing, smolvlm
 
+pytestmark = pytest.mark.slow
+
 CARD = "You are Maren, who keeps the ferry at Alder Reach and has opinions on every painting that crosses the river."
 OLD_LORE = "The guild of painters meets in the old granary, and lets nobody in who cannot mix a clean grey."
 NEW_LORE = (

@@ -61,6 +61,7 @@ def say(request, scripted):
     return both_ways
 
 
+@pytest.mark.slow
 def test_a_stop_across_tokens_halts_generation(say):
     answer = say("A B C D E F G H I J K", stop=["O P Q"])
 

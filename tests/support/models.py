@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from tapster.proxy.models.files import hub
 from tapster.proxy.models.files.convert import convert_to_gguf
 from tapster.proxy.models.files.locate import locate_model
-from tests.support.llama_source import WORK_DIR
+from tests.support.work_folder import WORK_DIR, made_once
 
 MODELS_DIR = WORK_DIR / "models"
 
@@ -21,9 +20,6 @@ def smol_model(size: str = "135M") -> Path:
 
 def one_layer_model() -> Path:
     """Writes nonsense thirty times faster, with the same tokenizer."""
-    path = MODELS_DIR / "one-layer.gguf"
-    if not path.exists():
-        folder = snapshot_download(smol_repo(), allow_patterns=["*.json", "model.safetensors"])
-        MODELS_DIR.mkdir(parents=True, exist_ok=True)
-        convert_to_gguf(Path(folder), path, layers=1)
-    return path
+    return made_once(
+        "one-layer.gguf", lambda path: convert_to_gguf(hub.fetch(smol_repo(), None), path, layers=1)
+    )

@@ -4,23 +4,20 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support.llama_source import WORK_DIR, publish
+from tests.support.work_folder import WORK_DIR, lock_for, made_once
 
 
 def python_environment(name: str, *requirements: str) -> dict[str, str]:
     """Variables under which this Python finds the packages first."""
-    folder = WORK_DIR / f"python{sys.version_info.minor}-{name}"
-    if not folder.exists():
-        WORK_DIR.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=WORK_DIR) as staging:
-            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
-            subprocess.run([*install, "--target", Path(staging, name), *requirements], check=True)
-            publish(Path(staging, name), folder)
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *requirements]
+    folder = made_once(
+        f"python{sys.version_info.minor}-{name}",
+        lambda staged: subprocess.run([*install, "--target", staged], check=True),
+    )
     return {"PYTHONPATH": str(folder), "NO_PROXY": "127.0.0.1"}
 
 
@@ -34,10 +31,11 @@ def run_script(environment: dict[str, str], script: str, *arguments: str) -> str
 def llama_server_program() -> Path:
     """conda-forge's build, which needs no compiling."""
     folder = WORK_DIR / "conda-llama.cpp"
-    if not (folder / "bin/llama-server").exists():
-        if not (shutil.which("micromamba") or os.environ.get("CI")):
-            pytest.skip("llama-server is installed with micromamba, which is missing")
-        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", folder]
-        channel = ["--override-channels", "--channel", "conda-forge"]
-        subprocess.run([*create, *channel, "llama.cpp=*=cpu*"], check=True)
+    with lock_for(folder.name):
+        if not (folder / "bin/llama-server").exists():
+            if not (shutil.which("micromamba") or os.environ.get("CI")):
+                pytest.skip("llama-server is installed with micromamba, which is missing")
+            create = ["micromamba", "create", "--yes", "--quiet", "--prefix", folder]
+            channel = ["--override-channels", "--channel", "conda-forge"]
+            subprocess.run([*create, *channel, "llama.cpp=*=cpu*"], check=True)
     return folder / "bin/llama-server"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-import httpx
+import httpx2
 import psutil
 
 from tests.support.llama_source import llama_library
@@ -24,7 +25,7 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def events(response: httpx.Response) -> Iterator[Any]:
+def events(response: httpx2.Response) -> Iterator[Any]:
     """The JSON of each server-sent event."""
     response.raise_for_status()
     for line in response.iter_lines():
@@ -45,7 +46,7 @@ class ServerProcess:
     ) -> None:
         self.port, self._health = port or free_port(), health
         self.url = f"http://127.0.0.1:{self.port}"
-        self.client = httpx.Client(base_url=self.url, timeout=600, trust_env=False)
+        self.client = httpx2.Client(base_url=self.url, timeout=600, trust_env=False)
         folder.mkdir(parents=True, exist_ok=True)
         self._log = folder / f"server-{self.port}.log"
         with self._log.open("wb") as log:
@@ -55,6 +56,8 @@ class ServerProcess:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, **(env or {})},
+                # On Windows, only a whole group can be interrupted.
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
 
     @property
@@ -67,7 +70,7 @@ class ServerProcess:
             try:
                 if self.client.get(self._health).status_code == status:
                     return self
-            except httpx.TransportError:
+            except httpx2.TransportError:
                 pass
             time.sleep(0.05)
         self.stop()
@@ -85,9 +88,12 @@ class ServerProcess:
         assert response.status_code == 200, response.text
         return response.json()
 
+    def interrupt(self) -> None:
+        self.process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT))
+
     def stop(self) -> int:
         self.client.close()
-        self.process.terminate()
+        (self.interrupt if sys.platform == "win32" else self.process.terminate)()
         try:
             return self.process.wait(60)
         finally:
@@ -104,7 +110,9 @@ def tapster(
     folder: Path, *flags: Any, env: dict[str, str] | None = None, port: int | None = None
 ) -> ServerProcess:
     llama_library()
-    command = [sys.executable, "-m", "tapster.proxy", "--data-dir", folder]
+    command = [sys.executable, "-m", "tapster", "--data-dir", folder]
+    # Should the build fail its trial, no test may go looking for another.
+    command += ["--llama-mirror", f"http://127.0.0.1:{free_port()}"]
     # So that counts of tokens do not depend on the machine's speed.
     command += ["--cache-noticed-seconds", 0, *flags]
     return ServerProcess(command, folder, env, port)

@@ -5,7 +5,6 @@ import json
 import shutil
 import socket
 import subprocess
-import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,15 +12,14 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 from playwright.sync_api import Page, Request, sync_playwright
 
-from tests.support.llama_source import WORK_DIR, publish
+from tests.support.work_folder import WORK_DIR, made_once
 
 VERSION = "1.19.0"
 MODES = ("kobold-classic", "text-koboldcpp", "text-llamacpp", "text-generic", "chat-custom")
 
-INSTALL_DIR = WORK_DIR / f"sillytavern-{VERSION}"
 WEBPACK_CACHE = WORK_DIR / f"sillytavern-{VERSION}-webpack"
 START_SECONDS = 300
 ACTION_SECONDS = 120
@@ -270,16 +268,11 @@ class Tavern:
 
 
 def _install() -> Path:
-    if not INSTALL_DIR.exists():
-        WORK_DIR.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=WORK_DIR) as staging:
-            prefix = Path(staging, INSTALL_DIR.name)
-            npm = shutil.which("npm") or "npm"
-            subprocess.run(
-                [npm, "install", "--prefix", prefix, f"sillytavern@{VERSION}"], check=True
-            )
-            publish(prefix, INSTALL_DIR)
-    return INSTALL_DIR / "node_modules" / "sillytavern"
+    command = [shutil.which("npm") or "npm", "install", f"sillytavern@{VERSION}", "--prefix"]
+    prefix = made_once(
+        f"sillytavern-{VERSION}", lambda staged: subprocess.run([*command, staged], check=True)
+    )
+    return prefix / "node_modules" / "sillytavern"
 
 
 def _start_server(folder: Path, stack: ExitStack) -> str:
@@ -323,21 +316,20 @@ def _free_port() -> int:
 
 def _wait_for_server(server: subprocess.Popen[bytes], url: str, log: Path) -> None:
     deadline = time.monotonic() + START_SECONDS
-    with httpx.Client(trust_env=False) as client:
+    with httpx2.Client(trust_env=False) as client:
         while server.poll() is None and time.monotonic() < deadline:
             try:
                 client.get(f"{url}/version")
                 return
-            except httpx.TransportError:
+            except httpx2.TransportError:
                 time.sleep(0.25)
     raise RuntimeError(f"SillyTavern did not start:\n{log.read_text(errors='replace')[-2000:]}")
 
 
 def _keep_webpack_cache(built: Path) -> None:
     # Bundling is most of a first start. Under Docker the bundle stays in the package instead.
-    if built.exists() and not WEBPACK_CACHE.exists():
-        with tempfile.TemporaryDirectory(dir=WORK_DIR) as staging:
-            publish(shutil.copytree(built, Path(staging, built.name)), WEBPACK_CACHE)
+    if built.exists():
+        made_once(WEBPACK_CACHE.name, lambda staged: shutil.copytree(built, staged))
 
 
 def _open_page(stack: ExitStack) -> Page:

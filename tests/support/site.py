@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import httpx
+import httpx2
 from websockets.sync.client import ClientConnection, connect
 
 from tests.support.server import ServerProcess
 
 
-def submit(server: ServerProcess, path: str, files: Any = None, **fields: Any) -> httpx.Response:
+def submit(server: ServerProcess, path: str, files: Any = None, **fields: Any) -> httpx2.Response:
     return server.client.post(path, data=fields, files=files, headers={"HX-Request": "true"})
 
 

@@ -11,6 +11,7 @@ from tapster.proxy.models.files.conversions import projector_of
 from tapster.proxy.models.files.locate import locate_model
 from tests.support.models import MODELS_DIR
 from tests.support.tiny_projector import image_part, saved
+from tests.support.work_folder import made_once
 
 REPO = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHAPES = [("red", "circle"), ("blue", "square"), ("green", "triangle")]
@@ -23,14 +24,13 @@ def smolvlm() -> Path:
 
 def quick_projector() -> Path:
     """The same weights, but it scales a picture to one tile and not to sixteen."""
-    path = MODELS_DIR / "smolvlm-one-tile-mmproj.gguf"
-    if not path.exists():
-        partial = Path(shutil.copy(projector_of(smolvlm()), path.with_suffix(".partial")))
-        side = gguf.GGUFReader(partial, "r+").fields["clip.vision.preproc_image_size"]
+
+    def write(path: Path) -> None:
+        shutil.copy(projector_of(smolvlm()), path)
+        side = gguf.GGUFReader(path, "r+").fields["clip.vision.preproc_image_size"]
         side.parts[side.data[0]][0] = _TILE
-        del side
-        partial.replace(path)
-    return path
+
+    return made_once("smolvlm-one-tile-mmproj.gguf", write)
 
 
 def drawing(colour: str, shape: str) -> bytes:

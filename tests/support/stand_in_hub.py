@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import starmap
 from urllib.parse import unquote, urlsplit
 
 _ROUTE = re.compile(
@@ -19,12 +20,17 @@ class StandInHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # repo -> file name -> bytes
         self.gated = set()
-        self.cut_short = set()  # file names
+        # By file name, the byte at which every answer breaks off, or falls silent.
+        self.cut_at, self.stall_at = {}, {}
+        self.has_tree_route = True
+        self.starts = []
+        self.stopped = threading.Event()
         self.requests = []
         self.downloads = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
+        self.stopped.set()
         self.shutdown()
         self.server_close()
 
@@ -44,6 +50,11 @@ def _hash(data):
     return hashlib.sha1(data).hexdigest()
 
 
+def _sibling(name, data):
+    lfs = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 1}
+    return {"rfilename": name} | ({"lfs": lfs} if name.endswith(".gguf") else {})
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
@@ -54,6 +65,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
         files = hub.repos[repo]
         commit = _hash(repr({name: _hash(data) for name, data in files.items()}).encode())
+        if route["tree"] and not hub.has_tree_route:
+            return self._reply(404)
         if route["tree"]:
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": _hash(data)}
@@ -61,18 +74,30 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self._reply(200, json.dumps(entries).encode())
         if route["listed"]:
-            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": f} for f in files]}
+            info = {"id": repo, "sha": commit, "siblings": list(starmap(_sibling, files.items()))}
             return self._reply(200, json.dumps(info).encode())
         # As on the real hub, a gated repo lists its files but does not hand them over.
         if repo in hub.gated:
             return self._reply(401, headers={"X-Error-Code": "GatedRepo"})
         if route["file"] not in files:
             return self._reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        return self._send_file(route["file"], files[route["file"]], commit)
+
+    def _send_file(self, name, data, commit):
+        hub, asked = self.server, re.match(r"bytes=(\d+)", self.headers.get("Range", ""))
+        start = int(asked[1]) if asked else 0
+        headers = {"ETag": f'"{_hash(data)}"', "X-Repo-Commit": commit}
+        headers["Content-Length"] = len(data) - start
+        if asked:
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         if self.command == "GET":
-            hub.downloads.append(route["file"])
-        data = files[route["file"]]
-        headers = {"ETag": f'"{_hash(data)}"', "X-Repo-Commit": commit, "Content-Length": len(data)}
-        return self._reply(200, b"" if route["file"] in hub.cut_short else data, headers)
+            hub.downloads.append(name)
+            hub.starts.append(start)
+        self._reply(
+            206 if asked else 200, data[start : (hub.cut_at | hub.stall_at).get(name)], headers
+        )
+        if name in hub.stall_at and self.command == "GET":
+            hub.stopped.wait()
 
     do_HEAD = do_GET
 

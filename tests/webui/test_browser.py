@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.apis import ask
@@ -19,6 +20,8 @@ from tests.support.page import (
 )
 from tests.support.site import OpenChat, chat_file
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 HOSTILE = (
     '<img src=x onerror="alert(1)"><script>alert(2)</script><b hx-post="/ui/you" hx-trigger="load">'

@@ -13,6 +13,8 @@ from tapster.webui.chats.records import Line, Swipe
 from tests.support.site import OpenChat, chat_file, idle_work, submit
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 TALE = [f"On day {n * 37} the river rose by {n * n} inches." for n in range(60)]
 
 
@@ -119,7 +121,7 @@ def test_the_command_imports_a_chat_beside_a_running_server(server, folder, tmp_
     rows = [{"name": "Tobias", "mes": "The kelp is in."}, {"is_user": True, "mes": "Good."}]
     file = tmp_path / "kelp.jsonl"
     file.write_text("\n".join(map(json.dumps, rows)))
-    command = [sys.executable, "-m", "tapster.proxy", "import", file, "--data-dir", folder]
+    command = [sys.executable, "-m", "tapster", "import", file, "--data-dir", folder]
 
     ran = subprocess.run(command, capture_output=True, text=True)
 

@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.page import button, draft, last, prompt, save, send, settle, start_chat
 from tests.support.site import OpenChat, chat_file, submit
+
+pytestmark = pytest.mark.slow
 
 
 def speakers(page):
@@ -93,7 +96,8 @@ def test_a_chat_has_its_own_persona_and_samplers_and_keeps_them_through_an_expor
     page, server, folder
 ):
     file = (folder / "characters/maren.toml").read_bytes()
-    for name in ("Ash", "Wren"):
+    # The first persona becomes the usual one, and is named in the greeting.
+    for name in ("Robin", "Ash", "Wren"):
         page.goto("/ui/you")
         new = page.get_by_role("region", name="New persona")
         new.get_by_label("Your name").fill(name)

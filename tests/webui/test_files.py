@@ -4,11 +4,14 @@ import io
 import json
 import random
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.page import PHONE, button, prompt, save, send, settle, start_chat
 from tests.support.site import chat_file, submit
+
+pytestmark = pytest.mark.slow
 
 
 def choose(page, label, **files):

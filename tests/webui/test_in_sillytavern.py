@@ -12,6 +12,8 @@ from tests.support.site import OpenChat, submit
 from tests.support.tiny_projector import noise
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 IMPORT_CHAT = """
 const form = new FormData(), character = script.characters[script.this_chid];
 form.append('avatar', new File([Uint8Array.from(atob(args.data), c => c.charCodeAt(0))], 'a.jsonl'));

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.page import (
@@ -17,6 +18,8 @@ from tests.support.page import (
 )
 from tests.support.site import OpenChat
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 STORAGE = "JSON.stringify([{...localStorage}, {...sessionStorage}])"
 

@@ -1,9 +1,9 @@
-import random
 from html.parser import HTMLParser
 
 import pytest
 
 from tapster.webui.prose import as_html
+from tests.support.fuzzing import made_of, results
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,7 @@ def test_no_text_becomes_anything_that_acts_or_loads():
         ' "onclick="',
         "<!--",
     ]
-    chance = random.Random(0)
-    for _ in range(1500):
-        Collector().feed(as_html("".join(chance.choices(pieces, k=12))))
+    results(made_of(pieces, 12, 12), lambda text: Collector().feed(as_html(text)), 1500)
 
     assert {"a", "em", "span"} <= seen
     assert seen <= {

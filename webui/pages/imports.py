@@ -53,7 +53,8 @@ class ImportPages(Pages):
 
     def _file(self, name: str, file: BinaryIO, how: str) -> Report:
         # Imported here, to keep Pillow out of the server's memory.
-        from tapster.presets.importing.importer import AlreadyStored, IsAChat, import_stream
+        from tapster.presets.importing.importer import import_stream
+        from tapster.presets.importing.outcome import AlreadyStored, IsAChat
 
         path = Path(Path(name).name)
         if path.suffix.lower() == ".jsonl":

@@ -3,17 +3,22 @@
 import glob
 import hashlib
 import logging
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 from tapster.native.errors import StartupError
+from tapster.native.process.exits import explain_exit, last_words_log
+from tapster.proxy.download import only_writer
 from tapster.proxy.models.files import checkpoint
+from tapster.proxy.progress import reporting
 
 logger = logging.getLogger(__name__)
 
 QUANT = "Q8_0"
+SCRATCH_PREFIX = ".converting-"
 # Raise this when the converter's output changes, so that older files are made again.
 _CONVERTER_VERSION = 1
 
@@ -26,8 +31,14 @@ def converted_gguf(folder: Path, name: str, origin: str, models_dir: Path) -> Pa
     target = models_dir / f"{prefix}{_fingerprint(folder)}-{quant}.gguf"
     if target.is_file():
         return target
-    logger.info("Converting %s to a %s GGUF in %s. This happens once.", name, quant, models_dir)
-    _run_converter(folder, target)
+    with only_writer(models_dir / ".lock", "converting a model"):
+        if target.is_file():
+            return target
+        for broken_off in models_dir.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(broken_off, ignore_errors=True)
+        logger.info("Converting %s to a %s GGUF in %s, once.", name, quant, models_dir)
+        with reporting(f"Converting {name}"):
+            _run_converter(folder, target)
     current = {target, projector_of(target)}
     for outdated in set(models_dir.glob(f"{glob.escape(prefix)}*-{quant}*.gguf")) - current:
         with suppress(OSError):  # on Windows, another Tapster may have it open
@@ -73,8 +84,13 @@ def _digest(text: str) -> str:
 def _run_converter(*paths: Path) -> None:
     # A child gives all of its memory back. -P keeps the working folder off its import path.
     command = [sys.executable, "-P", "-m", "tapster.proxy.models.files.convert", *map(str, paths)]
-    result = subprocess.run(command, stdout=subprocess.PIPE, check=False)
-    if result.returncode != 0:
-        reason = f"the converter stopped with code {result.returncode}"
-        refusal = result.stdout.decode(errors="replace")
-        raise StartupError(refusal) if refusal else checkpoint.CannotConvert(reason)
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if result.returncode == 0:
+        return
+    if result.stdout:
+        raise StartupError(result.stdout.decode(errors="replace"))
+    printed = result.stderr.decode(errors="replace")
+    last_words_log.debug("The converter printed:\n%s", printed)
+    ended = explain_exit(result.returncode, printed)
+    remedy = "Close other programs, or use a GGUF." if ended.is_short_of_memory else ended.remedy
+    raise StartupError(f"The converter stopped: {ended.cause}. {remedy}".strip())

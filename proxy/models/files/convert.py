@@ -10,12 +10,11 @@ import gguf
 import numpy as np
 from gguf.utility import LocalTensor
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from tapster.native.errors import StartupError
 from tapster.native.replacing import move_into_place
 from tapster.proxy.models.files import bert, checkpoint, smolvlm
-from tapster.proxy.models.files.conversions import projector_of
+from tapster.proxy.models.files.conversions import SCRATCH_PREFIX, projector_of
 from tapster.proxy.models.files.llama_config import LlamaConfig, read_config
 from tapster.proxy.models.files.tensors import Tensor, plan_tensors, read_headers
 from tapster.proxy.models.files.vocabulary import add_vocabulary
@@ -99,7 +98,7 @@ def _write_whole(
     target: Path, writer: gguf.GGUFWriter, tensors: list[Tensor], computed: Computed | None = None
 ) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".converting-", dir=target.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=target.parent) as scratch:
         partial = Path(scratch, "partial")
         with closing(writer):
             _write(writer, partial, tensors, computed or {})
@@ -118,7 +117,7 @@ def _write(writer: gguf.GGUFWriter, path: Path, tensors: list[Tensor], computed:
     writer.write_ti_data_to_file()
     for data in computed.values():
         writer.write_tensor_data(data)
-    for tensor in tqdm(tensors, desc="Converting", unit=" tensors", disable=None):
+    for tensor in tensors:
         writer.write_tensor_data(tensor.encode())
 
 

@@ -1,33 +1,40 @@
-"""Fetch what a model needs from the Hugging Face hub into the hub's own cache."""
+"""Chooses what a model needs from a repo on the Hugging Face hub, and explains failures."""
 
-import glob
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snapshot_download
-from huggingface_hub.file_download import repo_folder_name
+import httpx2
+from huggingface_hub import constants, errors
 
-from tapster.native.errors import StartupError
+from tapster.native.errors import UNEXPLAINED, StartupError
 from tapster.native.loading.split_files import parts_of
-from tapster.proxy.models.files import checkpoint, conversions, gguf_names
+from tapster.proxy.download import Unreachable, unreachable
+from tapster.proxy.models.files import checkpoint, conversions, gguf_names, hub_cache
+from tapster.proxy.models.files.hub_cache import Listing
+from tapster.proxy.progress import reporting
 
 logger = logging.getLogger(__name__)
-
-_LISTING_TIMEOUT_SECONDS = 30
 
 
 def fetch(repo: str, quant: str | None) -> Path:
     """The GGUF's first part or, for a repo without GGUFs, the folder of its checkpoint."""
     with _explain_failures(repo):
-        return _find_downloaded(repo, quant) or _download_model(repo, quant)
+        return find_downloaded(repo, quant) or _download_model(repo, quant)
 
 
 def fetch_files(repo: str, files: Sequence[str]) -> Path:
-    """A folder with those of the files that the repo has. The library falls back on its cache."""
-    with _explain_failures(repo):
-        return Path(snapshot_download(repo, allow_patterns=list(files)))
+    """A folder with those of the files that the repo has. With no network, the cache serves."""
+    try:
+        with _explain_failures(repo):
+            listing = _latest_listing(repo)
+            return hub_cache.fetch(listing, [file for file in files if file in listing.files])
+    except Unreachable:
+        for snapshot in hub_cache.snapshots(repo):
+            if (snapshot / files[0]).is_file():
+                return snapshot
+        raise
 
 
 def fetch_projector(repo: str, model: Path) -> Path | None:
@@ -35,24 +42,22 @@ def fetch_projector(repo: str, model: Path) -> Path | None:
     snapshot = next(folder for folder in model.parents if folder.parent.name == "snapshots")
     with _explain_failures(repo):
         listing = _cached_listing(repo, snapshot, quant="any")
-        if (name := gguf_names.choose_projector(listing, model.name, is_repo=True)) is None:
+        if (
+            name := gguf_names.choose_projector([*listing.files], model.name, is_repo=True)
+        ) is None:
             return None
         if not (snapshot / name).is_file():
             logger.info("Downloading %s from %s. --no-mmproj does without.", name, repo)
-            snapshot_download(repo, revision=snapshot.name, allow_patterns=[glob.escape(name)])
-        if not (snapshot / name).is_file():
-            raise ConnectionError("the download did not finish")
+            hub_cache.fetch(listing, [name], is_latest=False)
         return snapshot / name
 
 
-def _find_downloaded(repo: str, quant: str | None) -> Path | None:
+def find_downloaded(repo: str, quant: str | None) -> Path | None:
     # Older snapshots count too: an edit to a repo's README starts a new one.
-    cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
-    snapshots = sorted(cache.glob("snapshots/*"), key=lambda s: s.stat().st_mtime, reverse=True)
-    for snapshot in snapshots:
+    for snapshot in hub_cache.snapshots(repo):
         try:
             listing = _cached_listing(repo, snapshot, quant)
-            first_part = _choose_gguf(repo, listing, quant)
+            first_part = _choose_gguf(listing, quant)
             if first_part is None:
                 needed = _metadata_files(listing) + checkpoint.weight_files(snapshot)
             else:
@@ -64,50 +69,52 @@ def _find_downloaded(repo: str, quant: str | None) -> Path | None:
     return None
 
 
-def _cached_listing(repo: str, snapshot: Path, quant: str | None) -> list[str]:
-    try:
-        return [file.path for file in get_cached_repo_tree(repo, revision=snapshot.name)]
-    except errors.CachedRepoTreeNotFoundError:
-        # Another program fetched single files. They can answer for a named quant, but
-        # they do not say which of the repo's quants is the default.
-        files = snapshot.rglob("*.gguf") if quant else ()
-        return [file.relative_to(snapshot).as_posix() for file in files]
+def _cached_listing(repo: str, snapshot: Path, quant: str | None) -> Listing:
+    if listing := hub_cache.cached_listing(repo, snapshot.name):
+        return listing
+    # Another program fetched single files. They can answer for a named quant, but they do not say
+    # which of the repo's quants is the default.
+    files = snapshot.rglob("*.gguf") if quant else ()
+    names = (file.relative_to(snapshot).as_posix() for file in files)
+    return Listing(repo, snapshot.name, dict.fromkeys(names))
+
+
+def _latest_listing(repo: str) -> Listing:
+    with reporting(f"Asking {constants.ENDPOINT} for {repo}"):
+        return hub_cache.latest_listing(repo)
 
 
 def _download_model(repo: str, quant: str | None) -> Path:
-    info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
-    listing = [file.rfilename for file in info.siblings or []]
-    first_part = _choose_gguf(repo, listing, quant)
+    listing = _latest_listing(repo)
+    first_part = _choose_gguf(listing, quant)
     if first_part is not None:
-        logger.info("Downloading %s from %s", gguf_names.model_name(first_part), repo)
-        return _download(repo, listing, parts_of(first_part)) / first_part
+        logger.info("Downloading %s from %s, once.", gguf_names.model_name(first_part), repo)
+        return _download(listing, parts_of(first_part)) / first_part
 
-    logger.info("Downloading %s", repo)
-    folder = _download(repo, listing, _metadata_files(listing))
+    logger.info("Downloading %s, once.", repo)
+    folder = _download(listing, _metadata_files(listing))
     conversions.check_convertible(folder)
-    return _download(repo, listing, _metadata_files(listing) + checkpoint.weight_files(folder))
+    return _download(listing, checkpoint.weight_files(folder))
 
 
-def _choose_gguf(repo: str, listing: list[str], quant: str | None) -> str | None:
+def _choose_gguf(listing: Listing, quant: str | None) -> str | None:
     """None when the repo has a checkpoint to convert instead."""
-    if models := gguf_names.list_models(listing):
-        return gguf_names.choose_model(models, quant, repo)
-    conversions.require_checkpoint(repo, listing, quant)
+    if models := gguf_names.list_models([*listing.files]):
+        return gguf_names.choose_model(models, quant, listing.repo)
+    conversions.require_checkpoint(listing.repo, [*listing.files], quant)
     return None
 
 
-def _metadata_files(listing: list[str]) -> list[str]:
-    return [file for file in checkpoint.METADATA if file in listing]
+def _metadata_files(listing: Listing) -> list[str]:
+    return [file for file in checkpoint.METADATA if file in listing.files]
 
 
-def _download(repo: str, listing: list[str], files: list[str]) -> Path:
-    if missing := [file for file in files if file not in listing]:
-        raise StartupError(f"{repo} lacks {', '.join(missing)}. Choose another quant or repo.")
-    folder = Path(snapshot_download(repo, allow_patterns=[glob.escape(file) for file in files]))
-    # When the connection drops, the library hands back whatever it has cached.
-    if not all((folder / file).is_file() for file in files):
-        raise ConnectionError("the download did not finish")
-    return folder
+def _download(listing: Listing, files: list[str]) -> Path:
+    if missing := [file for file in files if file not in listing.files]:
+        raise StartupError(
+            f"{listing.repo} lacks {', '.join(missing)}. Choose another quant or repo."
+        )
+    return hub_cache.fetch(listing, files)
 
 
 @contextmanager
@@ -126,10 +133,23 @@ def _explain_failures(repo: str) -> Iterator[None]:
             f"{repo}: no such file or folder, and no such repo on Hugging Face. Check the "
             "spelling. If the repo is private, set HF_TOKEN to a token that can read it."
         ) from error
-    except Exception as error:
-        # The library's transports raise unrelated types, which all have the same remedy.
-        raise StartupError(
-            f"Could not download {repo} ({type(error).__name__}: {error}). Check your connection "
-            f"and the free space in {constants.HF_HUB_CACHE} and start again, or give --model a "
-            "GGUF file that you have."
+    except errors.OfflineModeIsEnabled as error:
+        raise Unreachable(
+            f"{repo} has not been downloaded, and --offline or HF_HUB_OFFLINE forbids that."
         ) from error
+    except errors.HfHubHTTPError as error:
+        raise Unreachable(
+            f"{constants.ENDPOINT} answered {error.response.status_code} for {repo}. Try again "
+            "later, or name another mirror in HF_ENDPOINT."
+        ) from error
+    except Exception as error:
+        # A proxy's address that the client cannot read is a plain ValueError.
+        if isinstance(error, httpx2.HTTPError) or "proxy" in str(error):
+            raise unreachable(constants.ENDPOINT, error) from error
+        if isinstance(error, OSError) and error.filename:
+            raise StartupError(
+                f"{error.filename} cannot be used: {error.strerror}. HF_HOME chooses another "
+                "folder for downloads."
+            ) from error
+        logger.error("The download of %s failed.", repo, exc_info=error)
+        raise StartupError(f"Could not download {repo} ({error!r}). {UNEXPLAINED}") from error

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tapster.native.errors import StartupError
 from tapster.native.loading.split_files import parts_of
+from tapster.presets.files.schema import nearest
 from tapster.proxy.models.files import conversions, gguf_names
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -105,8 +106,14 @@ def _from_repo(repo: str, quant: str | None, models_dir: Path) -> ModelFile:
     # Imported late, so that a server with a local model does not hold the hub's client.
     from tapster.proxy.models.files import hub
 
+    owner, _, name = repo.partition("/")
+    if quant is None and os.path.isdir(owner) and not hub.find_downloaded(repo, quant):
+        # The name of a private file should not go to the hub for a slip of the hand.
+        raise StartupError(
+            f"The folder {owner} has no {name}.{nearest(name, os.listdir(owner))} For the repo of "
+            f"that name on Hugging Face, start elsewhere or add a quant, as in {repo}:Q4_K_M."
+        )
     path = hub.fetch(repo, quant)
     if path.is_file():
         return replace(_from_file(path), repo=repo)
-    name = repo.partition("/")[2]
     return ModelFile(conversions.converted_gguf(path, name, repo, models_dir), name)

@@ -1,6 +1,5 @@
 """Finds the projector (mmproj) that lets a model see pictures."""
 
-import glob
 import logging
 import os
 import re
@@ -32,7 +31,7 @@ def _named(name: str) -> Path:
     if not os.path.exists(path) and (in_repo := _FILE_IN_REPO.fullmatch(name)):
         from tapster.proxy.models.files import hub
 
-        path = hub.fetch_files(in_repo[1], [glob.escape(in_repo[2])]) / in_repo[2]
+        path = hub.fetch_files(in_repo[1], [in_repo[2]]) / in_repo[2]
     if not os.path.isfile(path):
         raise StartupError(
             f"--mmproj names {name}, which is no file. Give a path, or OWNER/REPO:FILE.gguf."

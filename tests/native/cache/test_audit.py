@@ -11,6 +11,8 @@ from tests.support.chats import chat, turn, words
 from tests.support.models import smol_model
 from tests.support.rig import log_softmax, mean_kl
 
+pytestmark = pytest.mark.slow
+
 YARN = {"rope_scaling": "yarn", "rope_scale": 4, "yarn_orig_ctx": 2048}
 
 
@@ -63,7 +65,7 @@ def test_healing_measures_the_drift_of_the_reply_that_was_given(rig, kind, caplo
 
     cold = engine.complete(with_lore(1), forced=spliced.tokens, cache_mode="off")
     true = mean_kl(cold.logprobs, spliced.logprobs)
-    assert 0.4 * true < engine.audit.drift < 1.05 * true and "from the exact one" in caplog.text
+    assert 0.5 * true < engine.audit.drift < 1.05 * true and "from the exact one" in caplog.text
 
 
 def test_a_wrong_rotation_widens_the_seams_and_then_stops_auto_for_good(

@@ -1,17 +1,22 @@
 """Random traffic. The cells must match the books after every step, and each reply a cold one."""
 
-import random
-
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.chats import NOISE, distance_from_cold, turn
+from tests.support.fuzzing import (
+    tries,
+)
+
+pytestmark = pytest.mark.slow
 
 CONTEXT = 1024
 
 
 class Traffic:
-    def __init__(self, seed):
-        self.chance = random.Random(seed)
+    def __init__(self, chance):
+        self.chance = chance
         self.chats = [[turn((name, n), 60) for n in range(4)] for name in range(8)]
 
     def prompt(self):
@@ -60,7 +65,7 @@ def check_books(engine, cell_bytes):
 
 
 @pytest.mark.parametrize(
-    ("ram_mib", "disk_mib", "seed"), [(64, 0, 0), (0.6, 2, 1), (0.2, 0, 0), (0, 2, 1)]
+    ("ram_mib", "disk_mib", "parallel"), [(64, 0, 2), (0.6, 2, 3), (0.2, 0, 2), (0, 2, 3)]
 )
 @pytest.mark.parametrize(
     ("kind", "layers", "mode"),
@@ -73,16 +78,17 @@ def check_books(engine, cell_bytes):
         ("sliding-window", 2, None),
     ],
 )
+@tries(1)
+@given(chance=st.randoms(use_true_random=True))
 def test_any_mix_of_requests_aborts_and_evictions(
-    rig, tmp_path, kind, layers, mode, ram_mib, disk_mib, seed
+    rig, tmp_path_factory, kind, layers, mode, ram_mib, disk_mib, parallel, chance
 ):
     budgets = {"mode": "splice", "ram_mib": ram_mib, "disk_mib": disk_mib}
     engine = rig(
-        kind, layers=layers, ctx_size=CONTEXT, parallel=2 + seed, batch_size=128, cache=budgets,
-        folder=tmp_path,
+        kind, layers=layers, ctx_size=CONTEXT, parallel=parallel, batch_size=128, cache=budgets,
+        folder=tmp_path_factory.mktemp("cache"),
     )  # fmt: skip
-    traffic, replies = Traffic(seed), []
-    chance = traffic.chance
+    traffic, replies = Traffic(chance), []
     # Keys and values, and the cell's position and sequence.
     cell_bytes = 256 * layers + 12 if kind == "llama" else None
     while len(replies) < 100 or engine.scheduler.busy:

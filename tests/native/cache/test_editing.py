@@ -12,6 +12,8 @@ from tapster.native.libllama.context import Slice
 from tapster.native.loading import rotations
 from tests.support.chats import NOISE, chat, distance_from_cold, turn, words
 
+pytestmark = pytest.mark.slow
+
 SPLICE = {"mode": "splice"}
 YARN = {"rope_scaling": "yarn", "rope_scale": 4, "yarn_orig_ctx": 2048}
 FAMILIES = {

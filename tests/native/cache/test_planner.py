@@ -1,8 +1,8 @@
-import random
 from itertools import pairwise
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 from tapster.native.cache.checkpoints import checkpoints_for, thin_out
 from tapster.native.cache.echoes import MOST_TOKENS
@@ -10,6 +10,7 @@ from tapster.native.cache.matching import anchors_of
 from tapster.native.cache.plan import Source, SpliceRules, Tier
 from tapster.native.cache.planner import LATE_SEAM, OTHER_CHAT, SEAM, TAIL, plan_reuse
 from tests.support.chats import chat, turn, words
+from tests.support.fuzzing import results
 from tests.support.tiny_models import IM_END
 
 
@@ -24,29 +25,52 @@ def plan(prompt, *sources, ban=None):
     return plan_reuse(np.array(prompt, np.int32), sources, SpliceRules(ban))
 
 
-def mutated(tokens, chance, alphabet):
+PLACES = st.integers(0, 1500)
+CHANGES = st.lists(
+    st.tuples(
+        st.sampled_from(["insert", "delete", "move", "repeat"]), PLACES, PLACES, st.integers(1, 200)
+    ),
+    max_size=4,
+)
+
+
+def changed(tokens, changes, fresh):
     tokens = list(tokens)
-    for _ in range(chance.randint(0, 4)):
-        start, at = chance.randint(0, len(tokens)), chance.randint(0, len(tokens))
-        stop = start + chance.randint(1, 200)
-        span = tokens[start:stop]
-        kind = chance.choice(["insert", "delete", "move", "repeat"])
+    for kind, start, at, length in changes:
+        start, at = start % (len(tokens) + 1), at % (len(tokens) + 1)
+        span = tokens[start : start + length]
         if kind in ("delete", "move"):
-            del tokens[start:stop]
+            del tokens[start : start + length]
         if kind != "delete":
-            tokens[at:at] = chance.choices(alphabet, k=len(span)) if kind == "insert" else span
+            tokens[at:at] = fresh(len(span)) if kind == "insert" else span
     return tokens or [0]
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_any_plan_reproduces_its_prompt(seed):
-    chance, moved = random.Random(seed), 0
-    for _ in range(120):
-        alphabet = range(chance.choice([1, 2, 50, 50_000]))
-        base = chance.choices(alphabet, k=chance.choice([1, 15, 40, 900, 1500]))
-        versions = [mutated(base, chance, alphabet) for _ in range(chance.randint(0, 5))]
-        sources = [source(v, chance.randint(0, len(v)), chance.choice([*Tier])) for v in versions]
-        prompt, ban = mutated(base, chance, alphabet), chance.choice([None, None, "banned"])
+@st.composite
+def situations(draw):
+    """A prompt, and sources that are other changes of one text."""
+    chance = draw(st.randoms(use_true_random=True))
+    alphabet = range(draw(st.sampled_from([50_000, 50, 2, 1])))
+
+    def fresh(count):
+        return chance.choices(alphabet, k=count)
+
+    base = fresh(draw(st.sampled_from([1500, 900, 40, 15, 1])))
+    versions = [changed(base, changes, fresh) for changes in draw(st.lists(CHANGES, max_size=5))]
+    sources = [
+        source(v, draw(st.integers(0, len(v))), draw(st.sampled_from(Tier))) for v in versions
+    ]
+    return (
+        changed(base, draw(CHANGES), fresh),
+        sources,
+        draw(st.sampled_from([None, None, "banned"])),
+    )
+
+
+def test_any_plan_reproduces_its_prompt():
+    def moves(situation):
+        prompt, sources, ban = situation
+        versions = [stored.tokens.tolist() for stored in sources]
 
         made = plan(prompt, *sources, ban=ban)
 
@@ -60,8 +84,9 @@ def test_any_plan_reproduces_its_prompt(seed):
                 assert versions[run.source][: run.end] == prompt[: run.end]
         assert sum(max(0, min(run.end, made.exact) - run.target) for run in made.runs) == made.exact
         assert not ban or made.reused == made.exact
-        moved += made.reused > made.exact
-    assert moved > 10
+        return made.reused > made.exact
+
+    assert results(situations(), moves, 1000)[True] > 80
 
 
 CARD, LORE = words("card", 300), words("lore", 70)

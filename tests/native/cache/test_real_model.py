@@ -7,6 +7,8 @@ from bench.traces import chatml, read_trace
 from tests.support.models import one_layer_model, smol_model
 from tests.support.rig import mean_kl
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_deleted_word_is_forgotten_at_any_depth(rig):
     engine = rig(smol_model(), ctx_size=2304)

@@ -158,18 +158,21 @@ def test_shifted_keys_turn_exactly_once_wherever_a_step_is_broken_off(rig):
         assert np.abs(logits_after(checks) - unbroken).max() < NOISE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("settings", "splices", "noise"),
+    ("settings", "noise"),
     [
-        ({}, True, NOISE),
-        ({"rope_scaling": "linear", "rope_scale": 2}, True, NOISE),
-        ({"cache_type_k": "q8_0", "cache_type_v": "q8_0"}, True, 0.05),
-        ({"rope_scaling": "yarn", "rope_scale": 4, "yarn_orig_ctx": 256}, False, NOISE),
+        ({}, NOISE),
+        ({"rope_scaling": "linear", "rope_scale": 2}, NOISE),
+        ({"cache_type_k": "q8_0", "cache_type_v": "q8_0"}, 0.05),
+        ({"rope_scaling": "yarn", "rope_scale": 4, "yarn_orig_ctx": 256}, NOISE),
     ],
     ids=["f16", "linear", "q8_0", "yarn"],
 )
-def test_two_hundred_turns_at_full_context_do_not_drift(rig, settings, splices, noise):
+def test_two_hundred_turns_at_full_context_do_not_drift(rig, settings, noise):
     engine, cold = rig(layers=1, ctx_size=1024, **settings), rig(layers=1, **settings)
+    # YaRN's keys move by editing saved state, which waits for the self-check.
+    engine.heal()
     history, distances, moved = [], [], 0
     for number in range(200):
         if number % 5 != 4:
@@ -182,6 +185,6 @@ def test_two_hundred_turns_at_full_context_do_not_drift(rig, settings, splices, 
         moved += reply.usage.moved_tokens
         if number % 10 == 3:
             distances.append(distance_from_cold(reply, cold))
-    assert (moved > 100_000) == splices
+    assert moved > 100_000
     assert max(distances) < noise
     assert np.mean(distances[-6:]) < 1.5 * np.mean(distances[6:12]) + NOISE / 4

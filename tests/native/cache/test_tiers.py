@@ -1,12 +1,17 @@
 import os
-import random
 import shutil
 import weakref
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tapster.native.cache.file_names import clear_folder
 from tests.support.chats import NOISE, chat, distance_from_cold, words
+from tests.support.fuzzing import (
+    tries,
+)
 
 # The tiny model's cells take half a KiB each, so this holds two chats of 1,500 tokens.
 TWO_CHATS_MIB = 1.7
@@ -130,19 +135,22 @@ def test_another_owner_reads_nothing(rig, tmp_path):
     assert rig(folder=tmp_path).complete(chat("a", 10), owner="x").usage.cached_tokens == 0
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_damaged_file_is_never_misread(rig, tmp_path, seed):
-    stored(rig, tmp_path)
-    (path,), chance = tmp_path.glob("*.kv"), random.Random(seed)
+@pytest.mark.parametrize("is_cut", [False, True])
+@tries(9)
+@given(drawn=st.data())
+def test_a_damaged_file_is_never_misread(rig, tmp_path_factory, is_cut, drawn):
+    stored(rig, folder := tmp_path_factory.mktemp("cache"))
+    (path,) = folder.glob("*.kv")
     data = bytearray(path.read_bytes())
-    place = chance.choice([range(4000), range(len(data)), range(len(data) - 300, len(data))])
-    if seed % 4:
-        data[chance.choice(place)] ^= 1 << chance.randrange(8)
+    # In the header, anywhere, or at the end.
+    place = drawn.draw(st.integers(0, 3999) | st.integers(0, len(data) - 1) | st.integers(-300, -1))
+    if is_cut:
+        del data[place:]
     else:
-        del data[chance.choice(place) :]
+        data[place] ^= 1 << drawn.draw(st.integers(0, 7))
     path.write_bytes(data)
 
-    reply = rig(folder=tmp_path).complete(chat("a", 10), 3)
+    reply = rig(folder=folder).complete(chat("a", 10), 3)
 
     assert distance_from_cold(reply, rig()) < NOISE
     assert path.exists() == (reply.usage.cached_tokens > 0)
@@ -187,3 +195,24 @@ def test_the_disk_can_be_switched_off_and_cleared(rig, tmp_path):
 
     assert clear_folder(tmp_path) > 500_000
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_the_disk_cache_outlasts_what_changes_no_cell_but_not_other_weights(
+    rig, tiny_model, tmp_path
+):
+    model = Path(shutil.copy(tiny_model(), tmp_path / "m.gguf"))
+
+    def cached(**settings):
+        engine = rig(model, folder=tmp_path / "cache", threads=1, **settings)
+        reply = engine.complete(chat("a", 10))
+        engine.write_to_disk()
+        engine.close()
+        return reply.usage.cached_tokens
+
+    assert not cached(mmap=False)
+    model.chmod(0o600)
+    assert cached(mmap=False, speculate="off", draft_max=3)
+    times, data = model.stat(), model.read_bytes()
+    model.write_bytes(data[:-50_000] + bytes(50_000))
+    os.utime(model, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert not cached(mmap=False)

@@ -63,6 +63,7 @@ def test_a_swipe_does_not_wait_behind_a_cold_prompt(rig):
     assert swipe.tokens and not cold.tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "hybrid", "sliding-window"])
 @pytest.mark.parametrize("ram_mib", [0, 64])
 def test_replies_that_outgrow_the_pool_are_parked_and_finish(rig, kind, ram_mib):

@@ -9,6 +9,8 @@ from tapster.native.engine.pace import Pace
 from tests.support.chats import NOISE, chat, distance_from_cold, words
 from tests.support.frontend import Frontend, sentence
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["llama", "sliding-window", "hybrid", "recurrent", "absolute"]
 
 

@@ -1,12 +1,15 @@
-import random
-
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bench.traces import read_trace
 from tapster.native.forecast.guessing import MOST_GUESSES, guess_next
 from tapster.native.forecast.messages import MessageCutter
 from tapster.native.forecast.turns import Turns
 from tests.support.frontend import FORMATS, Frontend, sentence
+from tests.support.fuzzing import (
+    tries,
+)
 
 
 class Watcher:
@@ -126,9 +129,10 @@ def test_unrelated_prompts_are_no_chat():
         assert not watcher.guesses_after(Frontend(card=sentence(number)).send("Hello."), "Hi.")
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_any_run_of_requests_gives_a_few_distinct_chances(seed):
-    chance, cutter = random.Random(seed), MessageCutter(["<|im_end|>"])
+@tries(40)
+@given(st.randoms(use_true_random=True))
+def test_any_run_of_requests_gives_a_few_distinct_chances(chance):
+    cutter = MessageCutter(["<|im_end|>"])
     frontend, watcher = Frontend(chance.choice(list(FORMATS.values()))), Watcher()
     scraps = ["", "\n", "Yes.", "<|im_end|>", "\nRobin:", "</think>", "\n\n### ", "[/INST]"]
 

@@ -104,6 +104,7 @@ def compiled(source, target, *options):
     return target
 
 
+@pytest.mark.slow
 def test_every_function_struct_and_constant_is_as_the_headers_have_it(tmp_path):
     ours = dict(claims())
     prints = "".join(f"puts(({expression}).c_str());\n" for expression in ours)
@@ -130,6 +131,7 @@ def test_the_source_is_the_pinned_commit_and_its_breakdown_has_the_fields_that_w
     )
 
 
+@pytest.mark.slow
 def test_a_map_of_this_machines_standard_library_is_read_whole(tmp_path):
     source = """#include <map>
     #include <stddef.h>
@@ -156,7 +158,7 @@ def test_a_map_of_this_machines_standard_library_is_read_whole(tmp_path):
     ],
 )
 def test_start_up_refuses_a_library_of_another_version(tiny_model, tmp_path, old, new, said):
-    other = shutil.copytree(llama_library(), tmp_path / "other", symlinks=True)
+    other = shutil.copytree(llama_library().folder, tmp_path / "other", symlinks=True)
     for file in other.iterdir():
         if not file.is_symlink():
             file.write_bytes(file.read_bytes().replace(old, new))

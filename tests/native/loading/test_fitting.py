@@ -11,6 +11,8 @@ from tests.support.rpc import rpc_server
 from tests.support.server import tapster
 from tests.support.tiny_models import KINDS
 
+pytestmark = pytest.mark.slow
+
 LAYERS = 6
 SIZES = r"model ([\d.]+) MiB, KV ([\d.]+) MiB, compute ([\d.]+) MiB"
 

@@ -1,8 +1,8 @@
 """The placement of layers, against a made-up model whose sizes are known."""
 
-import random
-
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tapster.native.loading.placement import Budget, Chosen, ModelShape, Placer, share_out
 from tapster.native.memory import MIB, Buffers, MemoryUse, Placement
@@ -92,16 +92,24 @@ def test_layers_are_shared_out_as_llama_cpp_does_it():
     ]
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_any_placement_fits_wastes_little_and_takes_few_measurements(seed):
-    chance = random.Random(seed)
-    count, expert = chance.randint(1, 80), chance.choice([0, 0, 200, 1500]) * MIB
+@given(
+    layers=st.integers(1, 80).flatmap(
+        lambda count: st.lists(
+            st.tuples(st.integers(50, 300), st.sampled_from([0, 4096])),
+            min_size=count,
+            max_size=count,
+        )
+    ),
+    expert=st.sampled_from([0, 200 * MIB, 1500 * MIB]),
+    gpus=st.lists(st.sampled_from([0, 700, 5000, 11_000, 23_000]), min_size=1, max_size=3),
+)
+def test_any_placement_fits_wastes_little_and_takes_few_measurements(layers, expert, gpus):
+    count = len(layers)
     sizes = Sizes(
-        [chance.randint(50, 300) * MIB for _ in range(count)],
+        [mib * MIB for mib, _ in layers],
         [expert if layer or count == 1 else 0 for layer in range(count)],
-        [chance.choice([0, 4096]) for _ in range(count)],
+        [kv for _, kv in layers],
     )
-    gpus = [chance.choice([0, 700, 5000, 11_000, 23_000]) for _ in range(chance.randint(1, 3))]
 
     placement = sizes.place(*gpus)
 

@@ -1,12 +1,16 @@
 import itertools
-import random
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tapster.native.events import Text, Token
 from tapster.native.sampling.phrase_guard import PhraseGuard
 from tests.support.chats import NOISE, chat
+from tests.support.fuzzing import (
+    tries,
+)
 from tests.support.models import smol_model
 
 
@@ -19,9 +23,10 @@ def written(reply):
 
 
 @pytest.mark.parametrize("kind", ["llama", "hybrid", "sliding-window"])
-@pytest.mark.parametrize("seed", range(3))
-def test_no_phrase_gets_through_and_the_cells_match_what_was_sent(rig, kind, seed):
-    chance, engine, prompt = random.Random(seed), rig(kind), chat("a", 2)
+@tries(3)
+@given(chance=st.randoms(use_true_random=True), seed=st.integers(0, 99))
+def test_no_phrase_gets_through_and_the_cells_match_what_was_sent(rig, kind, chance, seed):
+    engine, prompt = rig(kind), chat("a", 2)
     phrases = ["".join(chance.choices("abcd", k=chance.randint(3, 4))) for _ in range(8)]
     sampling = {"banned_phrases": phrases, "logit_bias": only(b"abcdAB"), "seed": seed}
 
@@ -85,18 +90,20 @@ def test_a_ban_holds_only_where_its_phrase_began():
     assert [token.id for token in guard.release()] == [3, 1, 2]
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_guard_releases_no_phrase_whatever_is_drawn(seed):
-    chance = random.Random(seed)
+@pytest.mark.slow
+@tries(500)
+@given(
+    st.lists(st.text("abé", min_size=2, max_size=5), min_size=5, max_size=5),
+    st.randoms(use_true_random=True),
+)
+def test_the_guard_releases_no_phrase_whatever_is_drawn(phrases, chance):
     pieces = [b"a", b"B", b"ab", b"ba", b"", b"\xc3", b"\xa9", b"\xa9a", b"-"]
-    for _ in range(100):
-        phrases = ["".join(chance.choices("abé", k=chance.randint(2, 5))) for _ in range(5)]
-        guard, sent = PhraseGuard(phrases, pieces.__getitem__), b""
-        for _ in range(150):
-            allowed = [token for token in range(len(pieces)) if guard.allows(token)]
-            if not guard.push(Token(chance.choice(allowed), b"")):
-                sent += b"".join(pieces[token.id] for token in guard.release())
-        sent += b"".join(pieces[token.id] for token in guard.release(everything=True))
+    guard, sent = PhraseGuard(phrases, pieces.__getitem__), b""
+    for _ in range(150):
+        allowed = [token for token in range(len(pieces)) if guard.allows(token)]
+        if not guard.push(Token(chance.choice(allowed), b"")):
+            sent += b"".join(pieces[token.id] for token in guard.release())
+    sent += b"".join(pieces[token.id] for token in guard.release(everything=True))
 
-        assert len(sent) > 30
-        assert not [phrase for phrase in phrases if phrase in sent.decode(errors="replace").lower()]
+    assert len(sent) > 30
+    assert not [phrase for phrase in phrases if phrase in sent.decode(errors="replace").lower()]

@@ -2,6 +2,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tapster.native.errors import EngineError, RequestError
 from tapster.native.libllama.model import Model
@@ -12,6 +14,9 @@ from tapster.native.sampling.cuts import top_k, top_p
 from tapster.native.sampling.logprobs import with_logprobs
 from tapster.native.sampling.penalties import Penalties
 from tapster.native.sampling.sampler import Sampler
+from tests.support.fuzzing import (
+    tries,
+)
 from tests.support.tiny_models import EOS, VOCAB_SIZE
 
 A, B, C, D, NEWLINE = b"abcd\n"
@@ -102,12 +107,18 @@ def test_mirostat_follows_its_target_surprise(sampler, version):
     assert 1 < 3 * variety(1.5) < variety(5)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_our_cuts_keep_what_llama_cpps_keep(seed):
+@tries(40)
+@given(
+    seed=st.integers(0, 2**32),
+    spread=st.sampled_from([0.1, 2, 8]),
+    k=st.integers(1, 2500),
+    p=st.sampled_from([0.0, 0.3, 0.95]),
+    keep=st.sampled_from([0, 20, 40]),
+)
+def test_our_cuts_keep_what_llama_cpps_keep(seed, spread, k, p, keep):
     chance = np.random.default_rng(seed)
-    logits = (chance.normal(size=3000) * chance.choice([0.1, 2, 8])).astype(np.float32)
+    logits = (chance.normal(size=3000) * spread).astype(np.float32)
     logits[chance.integers(3000, size=100)] = -np.inf
-    k, p, keep = int(chance.integers(1, 2500)), float(chance.choice([0, 0.3, 0.95])), seed % 3 * 20
 
     def theirs(*arguments):
         candidates = Candidates(len(logits))

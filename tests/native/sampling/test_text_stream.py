@@ -1,8 +1,12 @@
-import random
-
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tapster.native.sampling.text_stream import TextStream
+from tests.support.fuzzing import (
+    in_pieces,
+    tries,
+)
 
 
 def stream(pieces, stops, **options):
@@ -23,23 +27,21 @@ def expected(text, stops, keep_stop):
     return text, None
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_the_result_does_not_depend_on_where_bytes_are_split(seed):
-    chance = random.Random(seed)
+LETTERS = "ab \né🦊"
 
-    def phrase(longest):
-        return "".join(chance.choices("ab \né🦊", k=chance.randint(1, longest)))
 
-    for _ in range(300):
-        text, keep_stop = phrase(30), chance.random() < 0.3
-        stops = [phrase(4) + phrase(1) for _ in range(chance.randint(0, 4))]
-        raw = text.encode()
-        cuts = sorted(chance.choices(range(len(raw)), k=chance.randint(0, len(raw))))
-        pieces = [raw[a:b] for a, b in zip([0, *cuts], [*cuts, len(raw)], strict=True)]
+@pytest.mark.slow
+@tries(3000)
+@given(
+    st.text(LETTERS, min_size=1, max_size=30),
+    st.lists(st.text(LETTERS, min_size=2, max_size=5), max_size=4),
+    st.booleans(),
+    st.data(),
+)
+def test_the_result_does_not_depend_on_where_bytes_are_split(text, stops, keep_stop, data):
+    chunks, stop = stream(data.draw(in_pieces(text.encode())), stops, keep_stop=keep_stop)
 
-        chunks, stop = stream(pieces, stops, keep_stop=keep_stop)
-
-        assert ("".join(chunks), stop) == expected(text, stops, keep_stop)
+    assert ("".join(chunks), stop) == expected(text, stops, keep_stop)
 
 
 def test_text_is_held_only_while_it_may_become_a_stop():

@@ -3,6 +3,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tapster.native.request import Constraint
 from tapster.native.speculation import drafter, gain
@@ -11,6 +13,8 @@ from tests.support.chats import NOISE, chat, distance_from_cold, words
 from tests.support.models import smol_model
 from tests.support.tiny_heads import write_model_with_head
 from tests.support.tiny_models import KINDS
+
+pytestmark = pytest.mark.slow
 
 GREEDY = {"temperature": 0}
 
@@ -235,11 +239,8 @@ def test_the_real_model_copies_a_text_in_fewer_steps_and_the_same_words(rig):
     assert engine.scheduler.speculator.accepted >= 20
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_a_lookup_gives_what_followed_the_latest_longest_match(seed):
-    chance = random.Random(seed)
-    tokens = chance.choices([-1, 0, 1, 2], k=chance.randrange(1, 80))
-
+@given(st.lists(st.integers(-1, 2), min_size=1, max_size=80))
+def test_a_lookup_gives_what_followed_the_latest_longest_match(tokens):
     found = look_up(np.array(tokens, np.int32), 5)
 
     matches = [

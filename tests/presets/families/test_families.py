@@ -19,6 +19,8 @@ from tests.support.families import (
     template_names,
 )  # fmt: skip
 
+pytestmark = pytest.mark.slow
+
 ON, OFF = {"enable_thinking": True}, {"enable_thinking": False}
 CLOSED = {"add_generation_prompt": False, "continue_final_message": False}
 # The family's name in families.toml, and its call format.

@@ -1,10 +1,11 @@
 """Each format's prompt, grammar and reader, against llama.cpp's copies of the models' templates."""
 
 import json
-import random
 
 import jsonschema
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tapster.native.backend import ModelInfo
 from tapster.native.chat import ToolUse
@@ -17,6 +18,7 @@ from tapster.presets.families.tools.formats import FORMATS
 from tapster.presets.families.tools.grammar import tool_constraint
 from tapster.presets.families.tools.reader import CallReader
 from tapster.proxy.dialects import chats
+from tests.support.fuzzing import tries
 from tests.support.llama_source import llama_source
 
 CITY = {
@@ -190,27 +192,26 @@ def test_a_thought_may_come_first_and_may_mention_the_markup(rig, choice):
         assert accepts(vocabulary, constraint, HERMES, thinking) != is_open
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS)
-def test_whatever_a_model_writes_under_the_grammar_is_a_valid_call(rig, form):
-    engine, chance = rig(), random.Random(form)
-    for _ in range(4):
-        constraint = constraint_of(form, tool_choice="required")
-        reply = engine.complete(
-            "Go", 1500, constraint=constraint, sampling={"seed": chance.randrange(99)}
-        )
+@pytest.mark.parametrize("is_parallel", [False, True])
+@tries(4)
+@given(seed=st.integers(0, 99))
+def test_whatever_a_model_writes_under_the_grammar_is_a_valid_call(rig, form, is_parallel, seed):
+    constraint = constraint_of(form, tool_choice="required", parallel_calls=is_parallel)
+    reply = rig().complete("Go", 1500, constraint=constraint, sampling={"seed": seed})
 
-        text, calls, is_cut = read(
-            form, [event.text for event in reply.events if isinstance(event, Text)]
-        )
+    text, calls, is_cut = read(form, [e.text for e in reply.events if isinstance(e, Text)])
 
-        # A random model may go on calling until its tokens run out.
-        assert text == "" and calls and (reply.done.finish == "eos" or len(calls) > 4)
-        for name, arguments in calls[: -1 if is_cut else None]:
-            keys = json.loads(arguments).keys()
-            assert {"city"} <= keys <= CITY.keys() if name == "weather" else not keys
+    assert text == "" and calls
+    # Nothing limits the number of parallel calls. In three formats this model likes the letter that
+    # opens another so much that it does not stop in 8,000 tokens. One call must always end.
+    assert (reply.done.finish == "eos" and not is_cut) or (is_parallel and len(calls) > 4)
+    for name, arguments in calls[: -1 if is_cut else None]:
+        keys = json.loads(arguments).keys()
+        assert {"city"} <= keys <= CITY.keys() if name == "weather" else not keys
 
 
-SHORT = {"type": "string", "maxLength": 3}
 NESTED = {
     "type": "object",
     "$defs": {"spot": {"type": "object", "properties": {"x": {"type": "integer", "minimum": 0, "maximum": 9}, "Tag": SHORT}, "required": ["x"], "additionalProperties": False}},
@@ -225,6 +226,7 @@ NESTED = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["gemma-4", "qwen-coder", "deepseek-v4", "kimi-k3"])
 def test_arguments_in_any_notation_come_back_as_json_that_fits_the_schema(rig, form):
     engine, tools = (

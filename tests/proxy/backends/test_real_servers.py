@@ -14,6 +14,8 @@ from tests.support.server import ServerProcess, events, tapster
 from tests.support.site import OpenChat
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 ASK = [{"role": "user", "content": "What is the capital of France?"}]
 SERVER_PACKAGES = ("fastapi", "pydantic-settings", "sse-starlette", "starlette-context")
 

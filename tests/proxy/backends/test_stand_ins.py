@@ -8,6 +8,8 @@ from tests.support.server import events, free_port, tapster
 from tests.support.stand_in_backend import FACTS, StandIn
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {
     "max_tokens": 20,
     "top_k": 0,

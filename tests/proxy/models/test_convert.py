@@ -6,15 +6,14 @@ import struct
 import tracemalloc
 from collections import Counter
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
 from gguf.vocab import bytes_to_unicode
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from tapster.native.errors import StartupError
+from tapster.proxy.models.files import hub
 from tapster.proxy.models.files.convert import convert_to_gguf
 from tapster.proxy.models.files.locate import locate_model
 from tests.support.llama_source import their_python
@@ -409,13 +408,15 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path):
     assert first.path.stat().st_mtime_ns == written
 
     write_checkpoint(folder, num_hidden_layers=1)
+    (broken_off := models_dir / ".converting-abc").mkdir()
     second = locate_model(str(folder), models_dir)
-    assert list(models_dir.iterdir()) == [second.path] != [first.path]
+    assert not broken_off.exists()
+    assert list(models_dir.glob("[!.]*")) == [second.path] != [first.path]
 
 
+@pytest.mark.slow
 def test_a_real_model_tokenizes_and_answers_as_published(tmp_path):
-    files = ["*config.json", "tokenizer.json", "model.safetensors"]
-    folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+    folder = hub.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", None)
     model = convert_and_load(folder, tmp_path / "model.gguf")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     question = [{"role": "user", "content": "Name the capital of France in one word."}]

@@ -1,16 +1,20 @@
+import hashlib
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from tapster.native.errors import StartupError
 from tapster.proxy.config import ModelEntry
 from tapster.proxy.models.files.locate import locate_model
 from tapster.proxy.models.files.projectors import locate_projector
 from tests.proxy.models.test_convert import tokenizer_json, write_checkpoint
+from tests.support.server import tapster
 from tests.support.stand_in_hub import StandInHub
+from tests.support.waiting import until
 
 PARTS = [f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
 FILES = ["m-Q2_K.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf", "m[1]-Q6_K.gguf", *PARTS]
@@ -29,6 +33,7 @@ def hub(tmp_path, monkeypatch):
         "HF_HUB_DISABLE_TELEMETRY": True,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr("tapster.proxy.download.PAUSES", (0,))
     yield hub
     hub.stop()
 
@@ -70,7 +75,7 @@ def test_a_download_shows_its_progress(hub, tmp_path):
     )
 
     assert b"100%" in result.stderr
-    assert b"3.00MB" in result.stderr
+    assert b"3.00M" in result.stderr
 
 
 def test_a_downloaded_quant_does_not_become_the_default(hub, tmp_path):
@@ -99,14 +104,92 @@ def test_a_file_that_another_program_fetched_is_used(hub, tmp_path):
 
 
 def test_a_download_that_is_cut_short_gives_a_remedy_and_is_not_taken_for_the_model(hub, tmp_path):
-    hub.cut_short.add("m-Q2_K.gguf")
+    hub.cut_at["m-Q2_K.gguf"] = 6
     with pytest.raises(StartupError, match="Check your connection"):
         locate_model("owner/m-GGUF:Q2_K", tmp_path)
-    hub.cut_short.clear()
+    hub.cut_at.clear()
 
     found = locate_model("owner/m-GGUF:Q2_K", tmp_path)
 
     assert found.path.read_bytes() == hub.repos["owner/m-GGUF"]["m-Q2_K.gguf"]
+    assert hub.starts == [0, 6, 6] and not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("change", ["replaced on the hub", "spoilt on the disk"])
+def test_a_part_that_no_longer_belongs_to_the_file_is_dropped(hub, tmp_path, change):
+    hub.cut_at["m-Q2_K.gguf"] = 6
+    with pytest.raises(StartupError):
+        locate_model("owner/m-GGUF:Q2_K", tmp_path)
+    hub.cut_at.clear()
+    if change == "replaced on the hub":
+        hub.repos["owner/m-GGUF"]["m-Q2_K.gguf"] = b"GGUF, but other weights"
+    else:
+        next(tmp_path.rglob("*.partial")).write_bytes(bytes(6))
+
+    found = locate_model("owner/m-GGUF:Q2_K", tmp_path)
+
+    assert found.path.read_bytes() == hub.repos["owner/m-GGUF"]["m-Q2_K.gguf"]
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.slow
+def test_ctrl_c_keeps_what_came_and_the_next_start_goes_on_from_there(hub, tmp_path, tiny_model):
+    hub.repos["owner/m-GGUF"] = {"m.gguf": tiny_model().read_bytes()}
+    hub.stall_at["m.gguf"], flags = 2**19, (tmp_path / "data", "owner/m-GGUF", "-t", 1)
+    first = tapster(*flags, env=hub.environment(tmp_path))
+    until(lambda: sum(file.stat().st_size for file in tmp_path.rglob("*.partial")) > 2**18)
+    assert first.stop() == 0 and "Traceback" not in first.log
+    hub.stall_at.clear()
+
+    with tapster(*flags, env=hub.environment(tmp_path)) as second:
+        assert second.post("/completion", prompt="Hi", n_predict=1)["stop"]
+
+    assert len(hub.starts) == 2 and hub.starts[1] > 2**18 and not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_mirror_needs_no_route_for_trees_and_other_programs_find_the_file(
+    hub, tmp_path, monkeypatch, has_links
+):
+    hub.has_tree_route = False
+    if not has_links:
+        monkeypatch.setattr("pathlib.Path.symlink_to", Mock(side_effect=OSError))
+
+    found = locate_model("owner/m-GGUF", tmp_path)
+
+    assert hf_hub_download("owner/m-GGUF", "m-Q4_K_M.gguf", local_files_only=True) == str(
+        found.path
+    )
+    assert scan_cache_dir(tmp_path / "cache").size_on_disk == len(found.path.read_bytes())
+
+
+def test_what_the_hubs_own_library_left_half_done_is_cleared_away(hub, tmp_path):
+    etag = hashlib.sha1(hub.repos["owner/m-GGUF"]["m-Q4_K_M.gguf"]).hexdigest()
+    left = tmp_path / f"cache/models--owner--m-GGUF/blobs/{etag}.1a2b3c4d.incomplete"
+    left.parent.mkdir(parents=True)
+    left.write_bytes(b"GG")
+
+    locate_model("owner/m-GGUF", tmp_path)
+
+    assert not left.exists()
+
+
+def test_a_name_from_the_hub_cannot_leave_the_cache(hub, tmp_path):
+    hub.repos["owner/m-GGUF"] = {"../../../../m.gguf": b"GGUF"}
+
+    with pytest.raises(StartupError, match="has no GGUF"):
+        locate_model("owner/m-GGUF", tmp_path)
+
+
+def test_a_slip_in_a_local_name_is_not_sent_to_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner").mkdir()
+    (tmp_path / "owner/model.gguf").touch()
+
+    with pytest.raises(StartupError, match=r"has no model\.guf\. The nearest is model\.gguf"):
+        locate_model("owner/model.guf", tmp_path)
+    assert hub.requests == []
+    assert locate_model("owner/m-GGUF:Q4_K_M", tmp_path) == locate_model("owner/m-GGUF", tmp_path)
 
 
 def test_an_interrupted_split_download_is_finished(hub, tmp_path):

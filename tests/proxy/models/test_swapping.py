@@ -11,6 +11,8 @@ from tests.support.site import OpenChat
 from tests.support.tiny_models import write_tiny_model
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 STORY = "The ferry leaves at ten, and the river is high. " * 8
 
 

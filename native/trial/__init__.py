@@ -1,0 +1,1 @@
+"""Finds out whether a build of llama.cpp computes rightly on this machine."""

@@ -1,5 +1,0 @@
-import sys
-
-from tapster.cli.main import main
-
-sys.exit(main())

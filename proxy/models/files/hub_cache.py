@@ -1,0 +1,163 @@
+"""Downloads a repo's files into the hub's own cache, laid out as other programs expect it."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_url,
+)
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from tapster.native.errors import StartupError
+from tapster.native.replacing import move_into_place
+from tapster.proxy.download import RemoteFile, download, only_writer, require_space
+
+_LISTING_TIMEOUT_SECONDS = 30
+# What the server says goes into paths.
+_HASH = re.compile(r"[\w-]+", re.ASCII)
+_PLAIN_NAME = re.compile(r"(?!\.\.?\Z)[^/\\:]+")
+
+
+@dataclass(frozen=True)
+class Listing:
+    repo: str
+    commit: str
+    # Each file's SHA-256, where the hub gives it.
+    files: dict[str, str | None]
+
+    @property
+    def snapshot(self) -> Path:
+        return _folder(self.repo) / "snapshots" / self.commit
+
+
+def _folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+
+
+def _listing_file(repo: str, commit: str) -> Path:
+    return _folder(repo) / "tapster" / f"{commit}.json"
+
+
+def snapshots(repo: str) -> list[Path]:
+    """The newest first."""
+    return sorted(_folder(repo).glob("snapshots/*"), key=lambda s: s.stat().st_mtime, reverse=True)
+
+
+def latest_listing(repo: str) -> Listing:
+    # Every mirror has this route, and not all have the one for a commit's tree.
+    info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS, files_metadata=True)
+    if not _HASH.fullmatch(info.sha or ""):
+        raise StartupError(f"{constants.ENDPOINT} names no commit of {repo}. Check HF_ENDPOINT.")
+    files = {
+        file.rfilename: file.lfs.sha256 if file.lfs else None
+        for file in info.siblings or []
+        if all(map(_PLAIN_NAME.fullmatch, file.rfilename.split("/")))
+    }
+    return Listing(repo, str(info.sha), files)
+
+
+def cached_listing(repo: str, commit: str) -> Listing | None:
+    """None if another program fetched only single files."""
+    with suppress(OSError, ValueError):
+        return Listing(repo, commit, json.loads(_listing_file(repo, commit).read_bytes()))
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        tree = get_cached_repo_tree(repo, revision=commit)
+        return Listing(repo, commit, dict.fromkeys(file.path for file in tree))
+    return None
+
+
+def fetch(listing: Listing, names: Sequence[str], *, is_latest: bool = True) -> Path:
+    """Gives the snapshot's folder. The files appear there once all of them have come."""
+    folder = _folder(listing.repo)
+    lock = folder.parent / ".locks" / folder.name / "tapster.lock"
+    with only_writer(lock, f"downloading {listing.repo}"):
+        parts = [
+            _Part.of(listing, name) for name in names if not (listing.snapshot / name).is_file()
+        ]
+        (folder / "blobs").mkdir(parents=True, exist_ok=True)
+        for part in parts:
+            part.drop_outdated()
+        require_space(folder, sum(part.missing_bytes for part in parts), listing.repo)
+        for part in parts:
+            if not part.blob.is_file():
+                download(part.remote, part.partial)
+        listing.snapshot.mkdir(parents=True, exist_ok=True)
+        _write(_listing_file(listing.repo, listing.commit), json.dumps(listing.files))
+        for part in parts:
+            part.publish(listing.snapshot / part.remote.name)
+        if is_latest:
+            _write(folder / "refs" / "main", listing.commit)
+    return listing.snapshot
+
+
+def _write(file: Path, text: str) -> None:
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(text)
+
+
+@dataclass(frozen=True)
+class _Part:
+    remote: RemoteFile
+    blob: Path
+
+    @classmethod
+    def of(cls, listing: Listing, name: str) -> "_Part":
+        url = hf_hub_url(listing.repo, name, revision=listing.commit)
+        metadata = get_hf_file_metadata(url)
+        if metadata.size is None or not _HASH.fullmatch(metadata.etag or ""):
+            raise StartupError(f"{url} comes with no size or no ETag. Check HF_ENDPOINT.")
+        stall_seconds = max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        remote = RemoteFile(
+            url, name, metadata.size, listing.files[name], build_hf_headers(), stall_seconds
+        )
+        return cls(remote, _folder(listing.repo) / "blobs" / str(metadata.etag))
+
+    @property
+    def _prefix(self) -> str:
+        return hashlib.sha256(self.remote.name.encode()).hexdigest()[:12]
+
+    @property
+    def partial(self) -> Path:
+        return self.blob.with_name(f"{self._prefix}-{self.blob.name[:16]}.partial")
+
+    @property
+    def missing_bytes(self) -> int:
+        have = (file.stat().st_size for file in (self.blob, self.partial) if file.is_file())
+        return self.remote.size - next(have, 0)
+
+    def drop_outdated(self) -> None:
+        """Parts of the file as it once was, and those that the hub's library never takes up."""
+        blobs = self.blob.parent
+        left = {
+            *blobs.glob(f"{self._prefix}-*.partial"),
+            *blobs.glob(f"{self.blob.name}*.incomplete"),
+        }
+        for file in left if self.blob.is_file() else left - {self.partial}:
+            with suppress(OSError):
+                file.unlink()
+
+    def publish(self, target: Path) -> None:
+        is_new = not self.blob.is_file()
+        if is_new:
+            move_into_place(self.partial, self.blob)
+        self.partial.unlink(missing_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
+        # Windows allows links only in its developer mode.
+        with suppress(OSError):
+            target.symlink_to(os.path.relpath(self.blob, target.parent))
+        if not target.is_file():
+            (move_into_place if is_new else shutil.copyfile)(self.blob, target)

@@ -1,0 +1,54 @@
+"""Keeps the terminal from falling silent during long work."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+QUIET_SECONDS = 10.0
+
+
+@contextmanager
+def reporting(work: str, state: Callable[[], str] = lambda: "") -> Iterator[None]:
+    """Logs a line now and then for as long as the block runs. Short work logs nothing."""
+    over, began = threading.Event(), time.monotonic()
+
+    def report() -> None:
+        while not over.wait(QUIET_SECONDS):
+            done = f"{text} after " if (text := state()) else ""
+            log.info("%s: %s%.0f s so far.", work, done, time.monotonic() - began)
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+@contextmanager
+def progress_bar(work: str, unit: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to tell how much is done, and of how much. A file gets lines, not a bar."""
+    # Imported late, so that a server with nothing to fetch does not hold it.
+    from tqdm import tqdm
+
+    bar: tqdm[Any] | None = None
+    share = ""
+
+    def show(done: int, total: int) -> None:
+        nonlocal bar, share
+        share = f"{100 * done // max(total, done, 1)}%"
+        if sys.stderr.isatty():
+            if bar is None:
+                lines.close()
+                bar = tqdm(desc=work, initial=done, total=total, unit=unit, unit_scale=unit == "B")
+                cleanup.enter_context(bar)
+            bar.update(done - bar.n)
+
+    with ExitStack() as lines, ExitStack() as cleanup:
+        lines.enter_context(reporting(work, lambda: share))
+        yield show
