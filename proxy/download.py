@@ -66,7 +66,7 @@ def only_writer(lock_file: Path, work: str) -> Iterator[None]:
 def unreachable(url: str, error: Exception) -> Unreachable:
     """`error` is the HTTP client's."""
     remedy = "Check your connection and start again."
-    if "CERTIFICATE_VERIFY_FAILED" in str(error) or "certificate" in str(error):
+    if "certificate" in str(error).lower():
         remedy = (
             "If a proxy or an antivirus inspects HTTPS here, add its certificate to the system's, "
             "or name it in SSL_CERT_FILE."

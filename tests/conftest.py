@@ -6,8 +6,10 @@ from functools import cache
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tapster.proxy.builds import choice
 from tests.support.llama_source import llama_library
 from tests.support.rig import Rig
+from tests.support.server import no_downloads
 from tests.support.tiny_models import LAYERS, write_tiny_model
 
 # The same cases in every run. `--hypothesis-profile thorough` tries new ones, and many more.
@@ -51,6 +53,8 @@ def pytest_sessionstart():
     log.addHandler(terminal)
     log.setLevel(logging.INFO)
     llama_library()
+    # From here on, no test in this process may fetch a build from the real release.
+    choice.RELEASE_URL = no_downloads()[1]
     log.removeHandler(terminal)
     log.setLevel(logging.NOTSET)
 
@@ -60,10 +64,10 @@ def tiny_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
 
     @cache
-    def write(kind="llama", layers=LAYERS):
+    def write(kind, layers):
         return write_tiny_model(kind, folder / f"{kind}-{layers}.gguf", layers)
 
-    return write
+    return lambda kind="llama", layers=LAYERS: write(kind, layers)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from tapster.presets.files.schema import Character, Format
 from tapster.presets.settings.aliases import NAMES
 from tapster.proxy.config import Config, ModelEntry, load_config
 from tests.support.routes import route_table
-from tests.support.server import ServerProcess
+from tests.support.server import ServerProcess, no_downloads
 from tests.support.site import OpenChat
 from tests.support.waiting import until
 
@@ -49,7 +49,7 @@ def folder(release, tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     command = [sys.executable, "-m", "tapster", "--config", folder / "config.toml"]
-    with ServerProcess(command, folder) as running:
+    with ServerProcess([*command, *no_downloads()], folder) as running:
         yield running
 
 

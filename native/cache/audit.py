@@ -137,5 +137,5 @@ class Audit:
             # A record that cannot be kept is made again.
             with suppress(OSError):
                 partial = self._file.with_suffix(".partial")
-                partial.write_text(self._record.model_dump_json())
+                partial.write_text(self._record.model_dump_json(), "utf-8")
                 move_into_place(partial, self._file)

@@ -212,7 +212,7 @@ class mtmd_decoder_pos(Structure):
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     # The library and its devices
     "ggml_commit": (c_char_p,),
-    "ggml_backend_load": (c_void_p, c_char_p),
+    "ggml_backend_register": (None, c_void_p),
     "ggml_backend_load_all_from_path": (None, c_char_p),
     "ggml_backend_reg_dev_count": (c_size_t, c_void_p),
     "ggml_backend_reg_dev_get": (c_void_p, c_void_p, c_size_t),

@@ -105,9 +105,12 @@ def _load_back_ends(spec: LibrarySpec) -> None:
     variant = spec.cpu_variant or next(iter(cpu_variants(spec.folder)), None)
     cpu = f"cpu-{variant}" if variant else "cpu"
     for name in [*(others if spec.uses_gpus else ["rpc"]), cpu]:
-        if name in files:
-            api.ggml_backend_load(str(files[name]).encode())
-    _errors.clear()
+        # Not ggml_backend_load, which on Windows misreads a path outside the ANSI code page.
+        with suppress(KeyError, StartupError, AttributeError):
+            start = open_library(files[name]).ggml_backend_init
+            start.restype = ctypes.c_void_p
+            if back_end := start():
+                api.ggml_backend_register(back_end)
 
 
 def cpu_variants(folder: Path) -> list[str]:

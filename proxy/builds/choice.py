@@ -13,7 +13,7 @@ from tapster.native.errors import StartupError, WrongLibrary
 from tapster.native.settings import LibrarySpec, ModelSettings
 from tapster.proxy.builds import store
 from tapster.proxy.builds.errors import BuildFailed, NoCompiler
-from tapster.proxy.builds.machine import this_machine
+from tapster.proxy.builds.machine import Machine, this_machine
 from tapster.proxy.builds.releases import RELEASE_URL, Build, advice_for, builds_for
 from tapster.proxy.builds.store import StoredBuild
 from tapster.proxy.builds.trial import CpuFailed, GpuFailed, Needs, try_build, try_other_ways
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _SUBFOLDERS = ("", "bin", "lib", "bin/Release", "build/bin", "build/bin/Release")
 # The settings that say which devices and kernels a model will use.
 _TRIED = {"device", "split_mode", "main_gpu", "rpc_servers", "flash_attn", "threads"}
+_COMPILED = "the build compiled here"
 
 # A build's name in the log, and a function that gets and tries it.
 Candidate = tuple[str, Callable[[], LibrarySpec]]
@@ -69,29 +70,40 @@ class _Search:
 
     def _candidates(self) -> Iterator[Candidate]:
         """Each is taken only after the one before it has failed."""
-        cmake_args = os.environ.get("CMAKE_ARGS", "").strip()
-        compiled = partial(self._use, store.compiled(self._store, cmake_args), None)
         if own := self._own():
             yield own[0], partial(self._use_own, own[1])
-        if is_asked := self._wanted == "source" or bool(cmake_args and self._wanted == "auto"):
-            yield "the build compiled here" + (" with CMAKE_ARGS" if cmake_args else ""), compiled
+        cmake_args = os.environ.get("CMAKE_ARGS", "").strip()
+        asked, plain = store.compiled(self._store, cmake_args), store.compiled(self._store)
+        if self._wanted == "source" and not asked.is_there:
+            # Whoever asks for the source wants to hear why it does not compile.
+            _make(asked)
+        if cmake_args and self._wanted in ("auto", "source"):
+            yield f"{_COMPILED} with CMAKE_ARGS", partial(self._use, asked, None)
+        elif self._wanted == "source":
+            yield _COMPILED, partial(self._use, plain, None)
         machine = this_machine()
-        if advice := advice_for(machine):
-            log.warning("%s", advice)
-        self._builds = builds_for(machine, "auto" if self._wanted == "source" else self._wanted)
-        obstacles = [build.obstacle_on(machine) for build in self._builds]
-        for build, obstacle in zip(self._builds, obstacles, strict=True):
-            if self._is_worth_asking(build):
-                yield f"the {build.name} build", partial(self._use_release, build, obstacle)
+        yield from self._releases(machine)
         for name, error in self._failures:
             if isinstance(error, GpuFailed):
                 yield f"{name} without the GPU", partial(_passed, error)
-        # On Windows, a compiled build would need the same runtime.
-        is_hopeless = (
-            machine.system == "Windows" and any(obstacles) and not self._failed(Unreachable)
+        is_untried = _COMPILED not in dict(self._failures)
+        if is_untried and (plain.is_there or self._may_compiling_help(machine)):
+            yield _COMPILED, partial(self._use, plain, None)
+
+    def _releases(self, machine: Machine) -> Iterator[Candidate]:
+        if advice := advice_for(machine):
+            log.warning("%s", advice)
+        self._builds = builds_for(machine, "auto" if self._wanted == "source" else self._wanted)
+        for build in filter(self._is_worth_asking, self._builds):
+            use = partial(self._use_release, build, build.obstacle_on(machine))
+            yield f"the {build.name} build", use
+
+    def _may_compiling_help(self, machine: Machine) -> bool:
+        # On Windows, a compiled build would need the same runtime as the others.
+        lacks_runtime = machine.system == "Windows" and any(
+            build.obstacle_on(machine) for build in self._builds
         )
-        if not (is_hopeless or self._failed(NoCompiler) or (is_asked and not cmake_args)):
-            yield "the build compiled here", partial(self._use, store.compiled(self._store), None)
+        return not self._failed(NoCompiler) and (self._failed(Unreachable) or not lacks_runtime)
 
     def _own(self) -> tuple[str, Path] | None:
         if self._own_folder:

@@ -155,6 +155,6 @@ def test_shutting_down_ends_a_stream_with_the_reason(tmp_path):
     with tapster(tmp_path, "-m", one_layer_model(), "-t", 1) as server:
         with streaming(server, "chat", "Hello", **LONG) as stream:
             assert text_of("chat", next(stream)) is not None
-            server.process.terminate()
+            server.interrupt()
             assert "shutting down" in list(stream)[-1]["error"]["message"]
         assert server.process.wait(30) == 0

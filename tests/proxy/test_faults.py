@@ -15,7 +15,7 @@ import pytest
 
 from tapster.native.process.supervisor import MOST_CRASHES
 from tests.support.apis import APIS, ask, call
-from tests.support.server import ServerProcess, events, free_port, tapster
+from tests.support.server import ServerProcess, events, no_downloads, tapster
 from tests.support.site import OpenChat, submit
 from tests.support.waiting import until
 
@@ -36,9 +36,9 @@ def limited(limit, value, folder, *flags):
         f"import resource, sys; resource.setrlimit(resource.{limit}, ({value}, {value}))\n"
         "from tapster.cli.main import main; sys.exit(main())"
     )
-    offline = ("--llama-mirror", f"http://127.0.0.1:{free_port()}")
     return ServerProcess(
-        [sys.executable, "-c", script, "--data-dir", folder, "-t", 1, *offline, *flags], folder
+        [sys.executable, "-c", script, "--data-dir", folder, "-t", 1, *no_downloads(), *flags],
+        folder,
     )
 
 
@@ -81,7 +81,8 @@ def test_no_child_outlives_a_killed_server(start):
         with server.client.stream("POST", path, json=body):
             server.process.kill()
 
-        assert len(children) == 2
+        # On Windows, the console has a process too.
+        assert len(children) == 2 + (sys.platform == "win32")
         until(lambda: all(map(is_gone, children)), 20)
 
 

@@ -21,8 +21,8 @@ def running(tiny_model, tmp_path_factory):
         f"[[models]]\nalias = '{alias}'\nmodel = '{path}'\nthreads = 1\nctx_size = 256\n"
         for alias, path in entries.items()
     )
-    (folder / "c.toml").write_text("".join(tables))
-    flags = {"data_dir": folder, "show_prompts": True, "llama_build": "source"}
+    (folder / "c.toml").write_text("".join(tables), "utf-8")
+    flags = {"data_dir": folder, "show_prompts": True}
     with asyncio.Runner() as runner:
         service = Service(load_config(folder / "c.toml", flags), None)
         runner.run(service.load())

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.server import ServerProcess
+from tests.support.server import ServerProcess, no_downloads
 from tests.support.waiting import until
 
 ENGINE, SERVER = "tapster.native.process.worker", "tapster"
@@ -17,7 +17,7 @@ def with_fault(model, folder, fault, *flags, process=ENGINE):
         f"import os, sys, time\nif {process!r} in sys.orig_argv:\n    {fault}\n"
     )
     command = [sys.executable, "-m", "tapster", model, "-t", 1, "--data-dir", folder, *flags]
-    return ServerProcess(command, folder, {"PYTHONPATH": str(folder)})
+    return ServerProcess([*command, *no_downloads()], folder, {"PYTHONPATH": str(folder)})
 
 
 def test_a_crash_that_is_not_understood_says_so_and_its_log_has_the_last_words(

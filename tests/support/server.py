@@ -18,11 +18,25 @@ import psutil
 from tests.support.llama_source import llama_library
 
 START_SECONDS = 300
+# It reaches every process on that console, as the key does.
+_PRESS_CTRL_C = """
+import ctypes, sys
+kernel = ctypes.windll.kernel32
+kernel.FreeConsole()
+assert kernel.AttachConsole(int(sys.argv[1]))
+kernel.SetConsoleCtrlHandler(None, True)
+assert kernel.GenerateConsoleCtrlEvent(0, 0)
+"""
 
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def no_downloads() -> tuple[str, str]:
+    """Should the build fail its trial, no test may go looking for another."""
+    return "--llama-mirror", f"http://127.0.0.1:{free_port()}"
 
 
 def events(response: httpx2.Response) -> Iterator[Any]:
@@ -56,8 +70,8 @@ class ServerProcess:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, **(env or {})},
-                # On Windows, only a whole group can be interrupted.
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+                # A console of its own, so that Ctrl-C can be pressed there.
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
 
     @property
@@ -79,7 +93,8 @@ class ServerProcess:
     def engines(self) -> list[psutil.Process]:
         found = []
         for child in psutil.Process(self.process.pid).children():
-            with suppress(psutil.Error):
+            # Under Wine, asking about a process that is ending is an OSError.
+            with suppress(psutil.Error, OSError):
                 found += [child] if "tapster.native.process.worker" in child.cmdline() else []
         return found
 
@@ -89,7 +104,10 @@ class ServerProcess:
         return response.json()
 
     def interrupt(self) -> None:
-        self.process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT))
+        if sys.platform != "win32":
+            self.process.send_signal(signal.SIGINT)
+        elif self.process.poll() is None:
+            subprocess.run([sys.executable, "-S", "-c", _PRESS_CTRL_C, str(self.process.pid)])
 
     def stop(self) -> int:
         self.client.close()
@@ -110,9 +128,7 @@ def tapster(
     folder: Path, *flags: Any, env: dict[str, str] | None = None, port: int | None = None
 ) -> ServerProcess:
     llama_library()
-    command = [sys.executable, "-m", "tapster", "--data-dir", folder]
-    # Should the build fail its trial, no test may go looking for another.
-    command += ["--llama-mirror", f"http://127.0.0.1:{free_port()}"]
+    command = [sys.executable, "-m", "tapster", "--data-dir", folder, *no_downloads()]
     # So that counts of tokens do not depend on the machine's speed.
     command += ["--cache-noticed-seconds", 0, *flags]
     return ServerProcess(command, folder, env, port)

@@ -25,7 +25,7 @@ from tapster.native.errors import StartupError
 from tapster.native.replacing import move_into_place
 from tapster.proxy.download import RemoteFile, download, only_writer, require_space
 
-_LISTING_TIMEOUT_SECONDS = 30
+_LEAST_SECONDS, _MOST_SECONDS = 30, 24 * 3600
 # What the server says goes into paths.
 _HASH = re.compile(r"[\w-]+", re.ASCII)
 _PLAIN_NAME = re.compile(r"(?!\.\.?\Z)[^/\\:]+")
@@ -47,6 +47,12 @@ def _folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
 
 
+def _patience() -> float:
+    """A mirror may be silent while it fetches a file. Windows takes no timeout of many days."""
+    wanted = max(constants.HF_HUB_ETAG_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    return min(max(_LEAST_SECONDS, wanted), _MOST_SECONDS)
+
+
 def _listing_file(repo: str, commit: str) -> Path:
     return _folder(repo) / "tapster" / f"{commit}.json"
 
@@ -58,7 +64,7 @@ def snapshots(repo: str) -> list[Path]:
 
 def latest_listing(repo: str) -> Listing:
     # Every mirror has this route, and not all have the one for a commit's tree.
-    info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS, files_metadata=True)
+    info = HfApi().model_info(repo, timeout=_patience(), files_metadata=True)
     if not _HASH.fullmatch(info.sha or ""):
         raise StartupError(f"{constants.ENDPOINT} names no commit of {repo}. Check HF_ENDPOINT.")
     files = {
@@ -116,12 +122,11 @@ class _Part:
     @classmethod
     def of(cls, listing: Listing, name: str) -> "_Part":
         url = hf_hub_url(listing.repo, name, revision=listing.commit)
-        metadata = get_hf_file_metadata(url)
+        metadata = get_hf_file_metadata(url, timeout=_patience())
         if metadata.size is None or not _HASH.fullmatch(metadata.etag or ""):
             raise StartupError(f"{url} comes with no size or no ETag. Check HF_ENDPOINT.")
-        stall_seconds = max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT)
         remote = RemoteFile(
-            url, name, metadata.size, listing.files[name], build_hf_headers(), stall_seconds
+            url, name, metadata.size, listing.files[name], build_hf_headers(), _patience()
         )
         return cls(remote, _folder(listing.repo) / "blobs" / str(metadata.etag))
 

@@ -212,6 +212,7 @@ def test_whatever_a_model_writes_under_the_grammar_is_a_valid_call(rig, form, is
         assert {"city"} <= keys <= CITY.keys() if name == "weather" else not keys
 
 
+SHORT = {"type": "string", "maxLength": 3}
 NESTED = {
     "type": "object",
     "$defs": {"spot": {"type": "object", "properties": {"x": {"type": "integer", "minimum": 0, "maximum": 9}, "Tag": SHORT}, "required": ["x"], "additionalProperties": False}},

@@ -177,3 +177,11 @@ def test_a_build_that_was_half_unpacked_is_unpacked_again(setup, real):
 
     assert setup.find() == setup.folder / "cpu" and setup.mirror.requests == []
     assert {path.name for path in setup.folder.iterdir()} <= {"cpu", "lock"}
+
+
+def test_asking_for_the_source_with_no_compiler_downloads_nothing(setup, real):
+    setup.offer("cpu", real)
+
+    with pytest.raises(StartupError, match=r"No C\+\+ compiler"):
+        setup.find(llama_build="source")
+    assert setup.mirror.requests == []

@@ -30,7 +30,9 @@ def server(tiny_model, tmp_path_factory):
         f"[[models]]\nalias = '{alias}'\nmodel = '{path}'\nthreads = 1\n"
         for alias, path in entries.items()
     )
-    (folder / "c.toml").write_text("".join(tables) + "unload_after = 0.3\nctx_size = 256\n")
+    (folder / "c.toml").write_text(
+        "".join(tables) + "unload_after = 0.3\nctx_size = 256\n", "utf-8"
+    )
     (folder / "characters").mkdir()
     (folder / "characters/maren.toml").write_text(
         'model = "One"\n[sampling]\nmax_tokens = 9\nlogit_bias = {"120" = 99}'
