@@ -22,7 +22,7 @@ class WrongLibrary(StartupError):
 
 
 class BadSetup(StartupError):
-    """A setting or the machine is at fault, and another build of llama.cpp would not help."""
+    """A setting or the machine is the cause, so another build of llama.cpp would not help."""
 
 
 class OutOfMemory(StartupError):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tapster.native.backend import EventQueue, ReportProgress
-from tapster.native.errors import EngineError, OutOfMemory, StartupError, TapsterError
+from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Done, Event
 from tapster.native.process import messages
 from tapster.native.process.exits import Exit, explain_exit, last_words_log
@@ -124,8 +124,7 @@ class Child:
             return await self.call(command)
         except EngineDied as error:
             cause = await self.ended
-            failure = OutOfMemory if cause.is_short_of_memory else StartupError
-            raise failure(f"The engine stopped while it {doing}: {cause}") from error
+            raise cause.error(f"The engine stopped while it {doing}: {cause}") from error
         except BaseException as error:
             await self.end()
             if isinstance(error, TapsterError):

@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tapster.native.errors import UNEXPLAINED
+from tapster.native.errors import UNEXPLAINED, BadSetup, OutOfMemory, StartupError
 
 # What a failed process printed is for the log's file, and too much for the terminal.
 last_words_log = logging.getLogger("tapster.last_words")
@@ -17,20 +17,21 @@ class Exit:
     cause: str
     # Sentences. They are empty where nothing needs doing.
     remedy: str = ""
-    is_short_of_memory: bool = False
+    # What to raise if it happened during start-up.
+    error: type[StartupError] = StartupError
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.remedy}".strip()
 
 
-_NO_RAM = Exit("it ran out of RAM", "Close other programs, or lower --ctx-size.", True)
-_STOPPED = Exit("it was told to stop")
+_NO_RAM = Exit("it ran out of RAM", "Close other programs, or lower --ctx-size.", OutOfMemory)
+_STOPPED = Exit("it was told to stop", error=BadSetup)
 # llama.cpp aborts on these, after one line about them.
 _BY_LAST_WORDS = {
     r"(CUDA|ROCm) error: out of memory|what\(\):.*OutOfDeviceMemory": Exit(
         "the GPU ran out of memory",
         "Close other programs that use the GPU, or leave more of it free with --fit-target.",
-        True,
+        OutOfMemory,
     ),
     r"std::bad_alloc|^MemoryError": _NO_RAM,
     r"no kernel image is available|unsupported toolchain": Exit(
@@ -46,7 +47,7 @@ _BY_SIGNAL = {
         "it was killed",
         "If nobody did that, the system ran out of RAM: close other programs, or use a smaller "
         "model or --ctx-size.",
-        True,
+        OutOfMemory,
     ),
     "SIGILL": Exit(
         "llama.cpp used an instruction that this processor refused",

@@ -57,7 +57,7 @@ def _written(cleanup: ExitStack) -> Path:
 def computed_logits(gpu: Gpu | None, settings: ModelSettings) -> Floats:
     own = ModelSettings(
         ctx_size=WIDTH,
-        threads=min(2, settings.threads or 2),
+        threads=settings.threads or 1,
         flash_attn=settings.flash_attn,
         mmap=False,
     ).model_copy(update={"draft_max": max(_STEPS)})

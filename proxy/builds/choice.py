@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 # Where a clone, an installation or a build folder keeps its libraries.
 _SUBFOLDERS = ("", "bin", "lib", "bin/Release", "build/bin", "build/bin/Release")
 # The settings that say which devices and kernels a model will use.
-_TRIED = {"device", "split_mode", "main_gpu", "rpc_servers", "flash_attn", "threads"}
+_TRIED = {"device", "split_mode", "main_gpu", "rpc_servers", "flash_attn"}
+# Enough to meet a fault in the sharing of work.
+_THREADS = 2
 _COMPILED = "the build compiled here"
 
 # A build's name in the log, and a function that gets and tries it.
@@ -34,7 +36,8 @@ Candidate = tuple[str, Callable[[], LibrarySpec]]
 
 def find_library(config: Config, entry: ModelEntry) -> LibrarySpec:
     """A build that has just computed rightly here. It may take a download or a compile."""
-    needs = Needs(ModelSettings(**entry.model_dump(include=_TRIED)), entry.repack)
+    threads = min(entry.threads or _THREADS, _THREADS)
+    needs = Needs(ModelSettings(**entry.model_dump(include=_TRIED), threads=threads), entry.repack)
     return search(config.llama_build, config.llama_dir, config.llama_mirror or RELEASE_URL, needs)
 
 

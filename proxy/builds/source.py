@@ -127,6 +127,9 @@ def _run(work: str, *command: object) -> None:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
+            # Out of Ctrl-C's reach, whose work would look like a failed compile. Tapster ends it.
+            process_group=None if sys.platform == "win32" else 0,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         ) as process,
         progress_bar(work, " files") as show,
     ):

@@ -90,8 +90,8 @@ async def _run(spec: LibrarySpec, backend: str | None, settings: ModelSettings) 
         # That is no fault of the build, so another would only hide it.
         remedy = ", or add --device none to do without the GPU" if is_cpu_sound else ""
         raise StartupError(
-            f"The {'GPU' if is_cpu_sound else 'machine'} has too little free memory even for a "
-            f"short test of llama.cpp. Close other programs{remedy}."
+            f"A short test of llama.cpp on the {'GPU' if is_cpu_sound else 'CPU'} ran out of "
+            f"memory, or was killed. Close other programs{remedy}."
         ) from error
     except TapsterError as error:
         cause = str(error)

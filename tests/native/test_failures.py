@@ -52,7 +52,7 @@ def test_an_exit_is_explained(code, last_words, said, is_about_memory):
 
     assert said in str(explained)
     assert (
-        explained.is_short_of_memory
+        (explained.error is OutOfMemory)
         == ("Close other programs" in explained.remedy)
         == is_about_memory
     )

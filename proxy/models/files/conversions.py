@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tapster.native.errors import StartupError
+from tapster.native.errors import OutOfMemory, StartupError
 from tapster.native.process.exits import explain_exit, last_words_log
 from tapster.proxy.download import only_writer
 from tapster.proxy.models.files import checkpoint
@@ -92,5 +92,5 @@ def _run_converter(*paths: Path) -> None:
     printed = result.stderr.decode(errors="replace")
     last_words_log.debug("The converter printed:\n%s", printed)
     ended = explain_exit(result.returncode, printed)
-    remedy = "Close other programs, or use a GGUF." if ended.is_short_of_memory else ended.remedy
+    remedy = "Close other programs, or use a GGUF." if ended.error is OutOfMemory else ended.remedy
     raise StartupError(f"The converter stopped: {ended.cause}. {remedy}".strip())
