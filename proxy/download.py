@@ -46,8 +46,8 @@ class RemoteFile:
     stall_seconds: float = 30
 
 
-def sha256_of(file: Path) -> str:
-    with reporting(f"Checking {file.name}"), file.open("rb") as opened:
+def sha256_of(file: Path, name: str = "") -> str:
+    with reporting(f"Checking {name or file.name}"), file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
@@ -113,7 +113,9 @@ def download(remote: RemoteFile, file: Path) -> None:
 
 
 def _is_whole(remote: RemoteFile, file: Path) -> bool:
-    return sha256_of(file) == remote.sha256 if remote.sha256 else file.stat().st_size == remote.size
+    if remote.sha256:
+        return sha256_of(file, remote.name) == remote.sha256
+    return file.stat().st_size == remote.size
 
 
 def _fetch(remote: RemoteFile, file: Path) -> None:

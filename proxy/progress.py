@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -14,20 +14,29 @@ QUIET_SECONDS = 10.0
 
 
 @contextmanager
-def reporting(work: str, state: Callable[[], str] = lambda: "") -> Iterator[None]:
-    """Logs a line now and then for as long as the block runs. Short work logs nothing."""
-    over, began = threading.Event(), time.monotonic()
+def _repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
+    over = threading.Event()
 
-    def report() -> None:
-        while not over.wait(QUIET_SECONDS):
-            done = f"{text} after " if (text := state()) else ""
-            log.info("%s: %s%.0f s so far.", work, done, time.monotonic() - began)
+    def repeat() -> None:
+        while not over.wait(seconds):
+            action()
 
-    threading.Thread(target=report, daemon=True).start()
+    threading.Thread(target=repeat, daemon=True).start()
     try:
         yield
     finally:
         over.set()
+
+
+def reporting(work: str, state: Callable[[], str] = lambda: "") -> AbstractContextManager[None]:
+    """Logs a line now and then for as long as the block runs. Short work logs nothing."""
+    began = time.monotonic()
+
+    def report() -> None:
+        done = f"{text} after " if (text := state()) else ""
+        log.info("%s: %s%.0f s so far.", work, done, time.monotonic() - began)
+
+    return _repeating(report, QUIET_SECONDS)
 
 
 @contextmanager
@@ -47,6 +56,8 @@ def progress_bar(work: str, unit: str) -> Iterator[Callable[[int, int], None]]:
                 lines.close()
                 bar = tqdm(desc=work, initial=done, total=total, unit=unit, unit_scale=unit == "B")
                 cleanup.enter_context(bar)
+                # Its clock goes on while one large file compiles, or a connection stalls.
+                cleanup.enter_context(_repeating(bar.refresh, 1))
             bar.update(done - bar.n)
 
     with ExitStack() as lines, ExitStack() as cleanup:

@@ -127,7 +127,7 @@ def _run(work: str, *command: object) -> None:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            # Out of Ctrl-C's reach, whose work would look like a failed compile. Tapster ends it.
+            # Ctrl-C would make it look like a failed compile, so the server ends it itself.
             process_group=None if sys.platform == "win32" else 0,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         ) as process,

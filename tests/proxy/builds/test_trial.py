@@ -31,7 +31,7 @@ FAULTS = pytest.mark.parametrize(
     ("code", "said"), [(CRASH, CRASHED), (DO_NOTHING, WRONG)], ids=["crash", "wrong"]
 )
 # Every model's attention needs it, and Windows' DLLs export it too.
-EVERYTHING = "ggml_cpu_fp32_to_fp16"
+ESSENTIAL = "ggml_cpu_fp32_to_fp16"
 names_kernels = pytest.mark.skipif(
     sys.platform == "win32", reason="a DLL does not export its kernels"
 )
@@ -61,7 +61,7 @@ def test_a_named_build_that_fails_is_passed_over_and_the_next_serves(
     setup, tmp_path, caplog, code, said
 ):
     good = llama_library().folder
-    broken = broken_copy(good, tmp_path / "own", **{EVERYTHING: code})
+    broken = broken_copy(good, tmp_path / "own", **{ESSENTIAL: code})
     setup.offer("cpu", packed(good))
 
     assert capital_of_france(llama_dir=broken, llama_mirror=setup.mirror.url) == " Paris"
@@ -101,7 +101,7 @@ def test_a_faulty_variant_gives_way_to_the_next_best(setup, tmp_path, caplog, co
     )
     plain = cpu_back_end(build)
     plain.with_stem(f"{plain.stem}-new").write_bytes(
-        spoilt(sound, ggml_backend_score=BEST_SCORE, **{EVERYTHING: code})
+        spoilt(sound, ggml_backend_score=BEST_SCORE, **{ESSENTIAL: code})
     )
     plain.rename(plain.with_stem(f"{plain.stem}-old"))
 
@@ -114,7 +114,7 @@ def test_a_broken_build_of_an_earlier_version_is_compiled_again_once(
     setup, tmp_path, monkeypatch, caplog
 ):
     good, compiles = llama_library().folder, []
-    broken_copy(good, setup.folder / "compiled", **{EVERYTHING: CRASH})
+    broken_copy(good, setup.folder / "compiled", **{ESSENTIAL: CRASH})
     monkeypatch.setattr(source, "compile_in", lambda *_: compiles.append(1) or good)
 
     assert setup.start() == setup.start() == LibrarySpec(setup.folder / "compiled")
@@ -127,7 +127,7 @@ def test_a_build_that_fails_as_it_was_made_is_not_made_again_and_the_error_says_
 ):
     setup.offer(
         "cpu",
-        packed(broken_copy(llama_library().folder, tmp_path / "b", **{EVERYTHING: DO_NOTHING})),
+        packed(broken_copy(llama_library().folder, tmp_path / "b", **{ESSENTIAL: DO_NOTHING})),
     )
 
     for _ in range(2):
@@ -161,7 +161,7 @@ def test_a_gpu_that_is_named_wrongly_costs_no_other_download(setup):
 
 
 def test_a_device_other_than_the_cpu_is_tried_with_its_own_kernels(rig, tmp_path):
-    broken = broken_copy(llama_library().folder, tmp_path / "b", **{EVERYTHING: DO_NOTHING})
+    broken = broken_copy(llama_library().folder, tmp_path / "b", **{ESSENTIAL: DO_NOTHING})
 
     with rpc_server() as sound, rpc_server(broken) as faulty:
         trial.try_device(devices.connect(sound)[0], ModelSettings(threads=1))
