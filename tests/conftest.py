@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tapster.proxy.builds import choice
+from tests.support import quick_suite
 from tests.support.llama_source import llama_library
 from tests.support.rig import Rig
 from tests.support.server import no_downloads
@@ -43,6 +44,10 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_runtest_setup(item):
+    quick_suite.is_running = not item.get_closest_marker("slow")
 
 
 def pytest_sessionstart():

@@ -16,6 +16,8 @@ from tests.support.models import one_layer_model, smol_repo
 from tests.support.scripted_model import write_scripted_model
 from tests.support.server import tapster
 
+pytestmark = pytest.mark.slow
+
 AS_PEOPLE_WRITE_IT = {
     "host": "0.0.0.0",
     "port": "6000",

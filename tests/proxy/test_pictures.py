@@ -14,6 +14,8 @@ from tests.support.fuzzing import refused_or, results, with_wrong_bytes
 from tests.support.server import tapster
 from tests.support.tiny_projector import data_url, image_part, noise, saved, write_tiny_projector
 
+pytestmark = pytest.mark.slow
+
 PICTURE, OTHER = noise(0), noise(1)
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 TEXT = {"type": "text", "text": "What is it?"}

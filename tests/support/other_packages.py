@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import quick_suite
 from tests.support.work_folder import WORK_DIR, lock_for, made_once
 
 
 def python_environment(name: str, *requirements: str) -> dict[str, str]:
     """Variables under which this Python finds the packages first."""
+    quick_suite.refuse("other packages")
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *requirements]
     folder = made_once(
         f"python{sys.version_info.minor}-{name}",
@@ -30,6 +32,7 @@ def run_script(environment: dict[str, str], script: str, *arguments: str) -> str
 
 def llama_server_program() -> Path:
     """conda-forge's build, which needs no compiling."""
+    quick_suite.refuse("micromamba")
     folder = WORK_DIR / "conda-llama.cpp"
     with lock_for(folder.name):
         if not (folder / "bin/llama-server").exists():

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
+from tests.support import quick_suite
 from tests.support.sillytavern import CHROMIUM_ARGS
 
 DESKTOP = {"width": 1100, "height": 760}
@@ -22,6 +23,7 @@ expect.set_options(timeout=30_000)
 
 @contextmanager
 def chromium() -> Iterator[Browser]:
+    quick_suite.refuse("Chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=CHROMIUM_ARGS

@@ -20,6 +20,7 @@ from tapster.native import pinned
 from tapster.proxy.builds.machine import this_machine
 from tapster.proxy.builds.source import compile_in
 from tapster.proxy.builds.store import default_folder
+from tests.support import quick_suite
 from tests.support.llama_source import llama_library
 from tests.support.work_folder import made_once
 
@@ -50,6 +51,7 @@ def release_build(*, all_variants: bool = False) -> Path:
     if sys.platform == "win32":
         # The tests' own build is made in that way already.
         return llama_library().folder
+    quick_suite.refuse("a compiler")
     return made_once(f"llama-{pinned.RELEASE}-{'all' if all_variants else 'one'}", build)
 
 

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import httpx2
 from playwright.sync_api import Page, Request, sync_playwright
 
+from tests.support import quick_suite
 from tests.support.work_folder import WORK_DIR, made_once
 
 VERSION = "1.19.0"
@@ -268,6 +269,7 @@ class Tavern:
 
 
 def _install() -> Path:
+    quick_suite.refuse("npm")
     command = [shutil.which("npm") or "npm", "install", f"sillytavern@{VERSION}", "--prefix"]
     prefix = made_once(
         f"sillytavern-{VERSION}", lambda staged: subprocess.run([*command, staged], check=True)

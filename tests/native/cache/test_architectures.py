@@ -5,6 +5,8 @@ import pytest
 from tests.support.chats import NOISE, chat, distance_from_cold, turn, words
 from tests.support.tiny_models import IM_START
 
+pytestmark = pytest.mark.slow
+
 CHECKPOINTED = ["sliding-window", "recurrent", "hybrid"]
 
 

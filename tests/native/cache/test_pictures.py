@@ -16,6 +16,8 @@ from tests.support.rig import mean_kl
 from tests.support.server import ServerProcess
 from tests.support.tiny_projector import noise, write_tiny_projector
 
+pytestmark = pytest.mark.slow
+
 # A tile is read in any parts; in one step, looking both ways; or with positions on a grid.
 PROJECTORS = {
     "llama": "qwen2vl_merger",
