@@ -7,7 +7,10 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from tapster.cli import commands
 from tapster.cli.check import check
@@ -18,6 +21,7 @@ from tapster.native.cache.file_names import clear_folder
 from tapster.native.errors import StartupError
 from tapster.proxy import progress
 from tapster.proxy.config import Config, load_config
+from tapster.proxy.models.finding import is_downloading
 from tapster.proxy.models.local import LocalSource
 
 _INTERRUPTED = 130
@@ -90,7 +94,17 @@ def _run_model(arguments: Sequence[str], *, checks: bool) -> int:
         return check(config)
     action = _clear_cache if clears else _dry_run if is_dry else serve
     action(config)
+    _abandon_download(0)
     return 0
+
+
+def _abandon_download(code: int) -> None:
+    """Its thread cannot be interrupted. The next start goes on from what is on the disk."""
+    if is_downloading():
+        for compiler in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                compiler.kill()
+        os._exit(code)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -107,4 +121,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"tapster: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        _abandon_download(_INTERRUPTED)
         return _INTERRUPTED

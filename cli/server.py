@@ -7,9 +7,8 @@ import os
 import signal
 import socket
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
-import psutil
 import uvicorn
 
 from tapster.cli import data_folder
@@ -18,7 +17,6 @@ from tapster.cli.log_file import log_to_file
 from tapster.native.errors import StartupError
 from tapster.native.stop_signals import STOP_SIGNALS, on_console_close
 from tapster.proxy.config import Config
-from tapster.proxy.models.finding import is_downloading
 from tapster.proxy.progress import reporting
 from tapster.proxy.serving.embedders import Embedders
 from tapster.proxy.serving.service import Service
@@ -151,14 +149,3 @@ def serve(config: Config) -> None:
         server.run([listener])
         if server.failure:
             raise server.failure
-    if is_downloading():
-        _abandon_download()
-
-
-def _abandon_download() -> None:
-    """Its thread cannot be interrupted. The next start goes on from what is on the disk."""
-    for compiler in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            compiler.kill()
-    sys.stderr.flush()
-    os._exit(0)

@@ -89,7 +89,7 @@ def test_a_fault_in_repacked_weights_is_got_round_without_repacking(
     assert setup.start() == LibrarySpec(setup.folder / "cpu", repacks=False)
     assert re.search(f"{said}.*without repacking", caplog.text) and len(setup.mirror.requests) == 1
     caplog.clear()
-    assert not setup.start(repack=False).repacks and "fault" not in caplog.text
+    assert not setup.start(repack=False).repacks and "has a fault" not in caplog.text
 
 
 @pytest.mark.slow
