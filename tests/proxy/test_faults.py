@@ -62,12 +62,19 @@ def test_a_dead_engine_fails_its_replies_in_their_dialect_and_the_next_request_w
 
 
 def test_a_crash_loop_stops_with_the_reason(start):
-    with start() as server:
-        while server.process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                for engine in server.engines():
+    # If a process is killed while Wine makes its console, that console keeps its pipes for good.
+    least_age, first_seen = 1.5 if sys.platform == "win32" else 0, {}
+
+    def has_given_up():
+        with suppress(psutil.NoSuchProcess):
+            for engine in server.engines():
+                if time.monotonic() - first_seen.setdefault(engine, time.monotonic()) >= least_age:
                     engine.kill()
-            time.sleep(0.05)
+        time.sleep(0.05)
+        return server.process.poll() is not None
+
+    with start() as server:
+        until(has_given_up)
 
     assert server.process.returncode == 1 and "Traceback" not in server.log
     assert f"stopped {MOST_CRASHES} times in a row" in server.log
