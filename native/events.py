@@ -6,6 +6,19 @@ from typing import Literal, Protocol
 from tapster.native.errors import TapsterError
 
 Finish = Literal["eos", "stop", "length", "cancelled", "calls"]
+# How a prompt differs from its chat's last version. A frontend makes all but the last three.
+ChangeKind = Literal[
+    "dropped", "returned", "entered", "left", "moved", "summary", "speaker", "macro", "tidied",
+    "edited", "deleted", "reworded",
+]  # fmt: skip
+EDITS: tuple[ChangeKind, ...] = ("edited", "deleted", "reworded")
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: ChangeKind
+    # The size of the text that came or went.
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,7 @@ class Usage:
     # Where in the prompt the moved tokens stand, as starts and stops.
     moved_spans: tuple[tuple[int, int], ...] = ()
     no_splice_reason: str | None = None
+    changes: tuple[Change, ...] = ()
     queue_seconds: float = 0
     # From leaving the queue to the first token; `cache_seconds` is a part of it.
     prompt_seconds: float = 0

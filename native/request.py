@@ -161,6 +161,10 @@ class EngineRequest(GenerationSettings):
     score_prompt: bool = False
     # The settings that the caller sent. A remote server that lacks one of them is worth a warning.
     given: frozenset[str] = frozenset()
+    # The system messages of a chat whose roles are known. A template may hide them in others.
+    system_texts: tuple[str, ...] | None = None
+    # Whether its text may reach the disk, or be shown once it has been answered.
+    may_be_stored: bool = True
     # Requests share cached text only when their owners are equal.
     owner: str = ""
     # Requests of one batch wait for each other, so that what they share is evaluated once.

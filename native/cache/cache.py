@@ -7,19 +7,23 @@ from dataclasses import replace
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Block, RamBlock, clip, gaps
+from tapster.native.cache.changes.outline import Outliner
+from tapster.native.cache.changes.review import Sender
 from tapster.native.cache.checkpoints import EDGE_MARGIN, REPLY_STEP
+from tapster.native.cache.chooser import Chooser
 from tapster.native.cache.disk_file import UnreadableFile
 from tapster.native.cache.entry import Entry, Purpose
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.payoff import Payoff
 from tapster.native.cache.plan import Plan, Run, Source, SpliceRules, Tier
-from tapster.native.cache.planner import SHORTEST_RUN, plan_reuse
+from tapster.native.cache.planner import SHORTEST_RUN
 from tapster.native.cache.pool import Pool
 from tapster.native.cache.store import SUPERSEDING_SHARE, Store
 from tapster.native.errors import RestoreFailed
 
 # Each planned run, with the entry that holds its cells.
 Runs = list[tuple[Run, Entry]]
+_UNKNOWN = Sender()
 
 
 def _reused_tokens(entry: Entry, runs: Runs) -> int:
@@ -32,7 +36,8 @@ def _is_superseded(entry: Entry, runs: Runs) -> bool:
 
 
 class Cache:
-    def __init__(self, pool: Pool, store: Store, capacity: int) -> None:
+    def __init__(self, pool: Pool, store: Store, capacity: int, outliner: Outliner) -> None:
+        self._chooser = Chooser(outliner)
         self.pool = pool
         self.store = store
         self.capacity = capacity
@@ -48,11 +53,12 @@ class Cache:
         rules: SpliceRules,
         adapters: Adapters = (),
         purpose: Purpose = "chat",
+        sender: Sender = _UNKNOWN,
     ) -> Lease:
         """Starts a lease that may use `room` cells, which the prompt must fit in."""
         lease = Lease(prompt, owner, self.capacity, adapters)
         lease.entry.purpose = purpose
-        plan, runs = self._plan(prompt, lease.entry, room, rules) if reuse else (Plan(), [])
+        plan, runs = self._plan(lease, room, rules, sender) if reuse else (Plan(), [])
         if purpose != "guess":
             self._credit_idle_work(runs)
         if self.pool.has_checkpoints:
@@ -73,7 +79,10 @@ class Cache:
             if run.length >= SHORTEST_RUN:
                 self.payoff.credit(source.readied_by)
 
-    def _plan(self, prompt: Tokens, new: Entry, room: int, rules: SpliceRules) -> tuple[Plan, Runs]:
+    def _plan(
+        self, lease: Lease, room: int, rules: SpliceRules, sender: Sender
+    ) -> tuple[Plan, Runs]:
+        new = lease.entry
         while True:
             stored = [
                 (entry, tier)
@@ -81,7 +90,10 @@ class Cache:
                 if self.pool.cells_to_load(entry) <= room
                 and not (entry.is_being_renewed and new.purpose == "guess")
             ]
-            plan = plan_reuse(prompt, [self._as_source(*placed) for placed in stored], rules)
+            offered = [(entry, self._as_source(entry, tier)) for entry, tier in stored]
+            plan, lease.changes, new.lineage = self._chooser.choose(
+                lease.goal, offered, rules, sender
+            )
             runs = [(run, stored[run.source][0]) for run in plan.runs]
             try:
                 return plan, [
@@ -238,7 +250,9 @@ class Cache:
             return False
         if length > lease.published and self._fits_ram(lease.entry):
             lease.published = length
-            self.store.entries.append(self.pool.copy_of(lease.entry, length))
+            copy = self.pool.copy_of(lease.entry, length)
+            copy.lineage, copy.may_be_written = lease.entry.lineage, lease.entry.may_be_written
+            self.store.entries.append(copy)
             self.store.trim()
         return True
 

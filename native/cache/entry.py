@@ -9,6 +9,8 @@ from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
 from tapster.native.cache.audit import SplicedReply
 from tapster.native.cache.blocks import Block, Extent, gaps
+from tapster.native.cache.changes.lineage import Lineage
+from tapster.native.cache.changes.review import Version
 from tapster.native.cache.matching import Hashes, anchors_of
 from tapster.native.cache.payoff import IdleKind
 from tapster.native.libllama.context import Slice
@@ -48,6 +50,14 @@ class Entry:
     is_being_renewed: bool = False
     # What idle time has done for it, until a request gains by that.
     readied_by: set[IdleKind] = field(default_factory=set)
+    # What follows this many tokens is the reply.
+    prompt_length: int | None = None
+    lineage: Lineage = field(default_factory=Lineage)
+    # Read from the tokens, once they are final and a plan needs it.
+    version: Version | None = None
+    may_be_written: bool = True
+    # It holds text that its owner has taken back, and stays only for the sake of its exact prefix.
+    is_retracted: bool = False
     # In nanoseconds since the epoch.
     last_used: int = field(default_factory=time.time_ns)
 

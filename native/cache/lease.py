@@ -9,6 +9,7 @@ from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Block, Extent
 from tapster.native.cache.entry import Entry
+from tapster.native.events import Change
 from tapster.native.libllama.context import Slice
 from tapster.native.picture_tokens import cells_of
 
@@ -31,7 +32,7 @@ class Lease:
         self._goal = np.empty(context, np.int32)
         self._goal[: len(prompt)] = prompt
         self.goal_length = self.prompt_length = len(prompt)
-        self.entry = Entry(owner, self._goal[:0], adapters=adapters)
+        self.entry = Entry(owner, self._goal[:0], adapters=adapters, prompt_length=len(prompt))
         self._extra_cells = cells_of(prompt) - len(prompt)
         self.prompt_is_read = False
         # Whether the reply may take tokens back.
@@ -44,6 +45,7 @@ class Lease:
         self.exact_tokens = self.moved_tokens = self.evaluated_tokens = 0
         self.moved_spans: tuple[tuple[int, int], ...] = ()
         self.no_splice_reason: str | None = None
+        self.changes: tuple[Change, ...] = ()
         # The longest prefix that other requests have been given a copy of.
         self.published = 0
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tapster.native.arrays import Tokens
 from tapster.native.cache.matching import Hashes
+from tapster.native.events import ChangeKind
 
 # A splice must save this many tokens to be worth any loss of fidelity.
 LEAST_SAVING = 128
@@ -53,6 +54,8 @@ class SpliceRules:
     least_seam: int = 0
     # Nobody is waiting, so all the text after a late change is evaluated, and not just a seam.
     is_thorough: bool = False
+    # After these changes, only exact cells may be used.
+    barred: frozenset[ChangeKind] = frozenset()
 
 
 @dataclass(frozen=True)

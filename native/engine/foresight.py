@@ -8,8 +8,8 @@ from tapster.native.engine.job_maker import JobMaker
 from tapster.native.engine.scheduler import Scheduler
 from tapster.native.engine.spare_swipe import SpareSwipe
 from tapster.native.forecast.guessing import guess_next
-from tapster.native.forecast.messages import MessageCutter
 from tapster.native.forecast.turns import Turn, Turns
+from tapster.native.messages import MessageCutter
 from tapster.native.request import EngineRequest
 
 _MOST_OWNERS = 16

@@ -7,6 +7,7 @@ from collections import deque
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Logits
 from tapster.native.cache.audit import AUDITED_TOKENS, Prediction, SplicedReply
+from tapster.native.cache.changes.review import Sender
 from tapster.native.cache.entry import Purpose
 from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
@@ -55,7 +56,7 @@ class Job:
         self.is_unasked = is_unasked
         # For a guess that has time to spare.
         self.is_thorough = is_thorough
-        self.request = request
+        self.request, self._context = request, context
         self.events, self.adapters = events, adapters
         self.prompt = fit_prompt(
             request, vocabulary, context, in_steps=cuts_in_steps, gallery=gallery
@@ -109,6 +110,13 @@ class Job:
         return "draft" if self.request.is_warmup else "chat"
 
     @property
+    def sender(self) -> Sender:
+        request, texts = self.request, self.request.system_texts
+        room = request.prompt_room(self._context)
+        limit = room if request.context_limit else min(room, Sender.limit)
+        return Sender(limit, (request.memory, *(texts or ())), knows_roles=texts is not None)
+
+    @property
     def cancelled(self) -> bool:
         return self._cancelled.is_set()
 
@@ -124,6 +132,7 @@ class Job:
         """`admitted` is when the job left the queue, before the cache worked on it."""
         self.lease, self._admitted = lease, admitted
         self._cache_seconds = time.perf_counter() - admitted
+        lease.entry.may_be_written = self.request.may_be_stored
         if self._guard:
             # A model with checkpoints would otherwise go back to the prompt at every rewind.
             lease.rewinds = True
@@ -262,6 +271,7 @@ class Job:
             evaluated_tokens=self.lease.evaluated_tokens,
             moved_spans=self.lease.moved_spans,
             no_splice_reason=self.lease.no_splice_reason,
+            changes=self.lease.changes,
             queue_seconds=self._admitted - self._queued,
             prompt_seconds=prompt_done - self._admitted,
             cache_seconds=self._cache_seconds,

@@ -202,6 +202,7 @@ class Scheduler:
             rules=replace(self._policy.rules(job.request), is_thorough=job.is_thorough),
             adapters=job.adapters,
             purpose=job.purpose,
+            sender=job.sender,
         )
         job.begin(lease, admitted)
         return lease

@@ -2,6 +2,7 @@
 
 from tapster.native.cache.audit import Audit
 from tapster.native.cache.plan import LEAST_SAVING, WIDE_SEAM, SpliceRules
+from tapster.native.events import EDITS
 from tapster.native.request import CacheMode, EngineRequest, request_splice_ban
 
 # A shorter batch says more about the cost of a step than about the speed of reading.
@@ -42,4 +43,6 @@ class SplicePolicy:
             return SpliceRules(self.ban(request))
         unnoticed = int(self._noticed_seconds * self._tokens_per_second)
         least_seam = WIDE_SEAM if self._audit.wants_wide_seams else 0
-        return SpliceRules(self.ban(request), max(LEAST_SAVING, unnoticed), unnoticed, least_seam)
+        least_saving = max(LEAST_SAVING, unnoticed)
+        barred = frozenset(EDITS)
+        return SpliceRules(self.ban(request), least_saving, unnoticed, least_seam, barred=barred)

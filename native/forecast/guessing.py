@@ -8,9 +8,9 @@ from itertools import pairwise, product
 from typing import Any, NamedTuple, TypeVar
 
 from tapster.native.forecast.layout import Insertion, Layout, lay_out
-from tapster.native.forecast.messages import shared_start
 from tapster.native.forecast.replies import learn_wrapping
 from tapster.native.forecast.turns import Turn
+from tapster.native.messages import shared_start
 
 MOST_GUESSES = 12
 _LEAST_CHANCE = 0.01

@@ -6,11 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from tapster.native.forecast.messages import shared_start
+from tapster.native.messages import REASONING, shared_start
 
-_REASONING = re.compile(
-    r"(?s).*(?:</(?:\w+:)?think(?:ing)?>|\[/THINK\]|<channel\|>|final<\|message\|>)"
-)
 _WHOLE_SENTENCES = re.compile(r"(?s).*\S[.!?*\")\]}`_。！？”’）」】]")
 _RECOGNISED_LENGTH = 24
 
@@ -18,7 +15,7 @@ Edit = Callable[[str], str]
 
 
 def _without_reasoning(reply: str) -> str:
-    found = _REASONING.match(reply)
+    found = REASONING.match(reply)
     return reply[found.end() :] if found else reply
 
 

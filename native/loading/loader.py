@@ -10,6 +10,7 @@ import numpy as np
 from tapster.native.backend import ReportProgress
 from tapster.native.cache.audit import STOPPED, Audit
 from tapster.native.cache.cache import Cache
+from tapster.native.cache.changes.outline import Outliner
 from tapster.native.cache.disk import Disk
 from tapster.native.cache.file_names import AUDIT_SUFFIX
 from tapster.native.cache.store import Store
@@ -85,7 +86,8 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     audit = Audit(record, needs_check=reuse.edits_state)
     if audit.ban == STOPPED:
         log.warning("The mode auto does not splice, as %s. --clear-cache starts anew.", STOPPED)
-    cache = Cache(reuse.pool, Store(ram, disk), placement.context)
+    outliner = Outliner(vocabulary.piece, vocabulary.endings)
+    cache = Cache(reuse.pool, Store(ram, disk), placement.context, outliner)
     template = outline.metadata("tokenizer.chat_template")
     return Loaded(
         cache, vocabulary, template, reuse.splice_ban, audit, fit, _sampling(outline), drafter

@@ -59,10 +59,11 @@ class PromptBuilder:
         preset = selection.preset
         rules = preset.character.rules if preset and is_free else ReplyRules()
         prefix = _reply_prefix(request, selection) if is_free else ""
-        cut_tokens, lore = 0, list[LoreEntry]()
+        cut_tokens, lore, system_texts = 0, list[LoreEntry](), None
         if request.messages:
             cuts, switches, lore = await self._lay_out(request, settings, selection)
             rendered, cut_tokens = await fit_chat(cuts, settings, self.counter)
+            system_texts = rendered.system_texts
             prompt = await asyncio.to_thread(
                 chat_prompt, request, settings, switches, rendered, self.template, self.counter.info
             )
@@ -80,6 +81,7 @@ class PromptBuilder:
             thinking=thinking,
             score_prompt=request.echo and request.settings.logprobs is not None,
             given=request.given,
+            system_texts=system_texts,
             owner=request.owner,
             is_warmup=request.is_warmup,
         )

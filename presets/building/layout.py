@@ -25,6 +25,11 @@ class RenderedPrompt:
     # What the template was given; none if a format laid the prompt out.
     messages: tuple[Message, ...] = ()
 
+    @property
+    def system_texts(self) -> tuple[str, ...] | None:
+        texts = tuple(message.content for message in self.messages if message.role == "system")
+        return texts if self.messages else None
+
 
 @dataclass(frozen=True)
 class BoundTemplate:

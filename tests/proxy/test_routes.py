@@ -138,7 +138,7 @@ def test_every_api_splices_and_reports_it(server, api, stream):
     ask(server, api, "Card. " + history, **fields)
 
     refused = ask(server, api, "Lore! " + history, **fields).timings
-    spliced = ask(server, api, "Note? " + history, **fields, temperature=1).timings
+    spliced = ask(server, api, "Note? " + history, **fields, cache_mode="splice").timings
 
     assert refused["no_splice_reason"] == "the request has temperature 0"
     assert spliced["cache_moved_n"] > 250 and spliced["no_splice_reason"] is None

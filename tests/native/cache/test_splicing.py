@@ -16,6 +16,14 @@ CHANGES = {
 }
 
 
+@pytest.fixture
+def rig(rig):
+    """Many of these changes are none that a frontend makes, so `auto` would not splice them."""
+    return lambda *model, cache=(), **settings: rig(
+        *model, cache={"mode": "splice", **dict(cache)}, **settings
+    )
+
+
 @pytest.mark.parametrize("prompt", CHANGES.values(), ids=CHANGES)
 @pytest.mark.parametrize("switched_chats", [False, True])
 @pytest.mark.parametrize("flash_attn", ["on", "off"])

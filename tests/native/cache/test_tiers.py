@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tapster.native.cache.file_names import clear_folder
-from tests.support.chats import NOISE, chat, distance_from_cold, words
+from tests.support.chats import NOISE, chat, distance_from_cold, turn, words
 from tests.support.fuzzing import (
     tries,
 )
@@ -60,11 +60,11 @@ def test_with_no_ram_and_no_disk_chats_that_fit_stay_in_the_pool(rig):
 
 def test_a_summary_request_does_not_cost_the_chat_its_cache(rig):
     engine = rig()
-    engine.complete(words("card", 300) + chat("a", 14))
-    summary = engine.complete(words("summarise", 80) + chat("a", 14) + words("now", 20), 20)
+    engine.complete(turn("card", 300) + chat("a", 14))
+    summary = engine.complete(turn("summarise", 80) + chat("a", 14) + words("now", 20), 20)
     engine.heal()
 
-    reply = engine.complete(words("card", 300) + chat("a", 15))
+    reply = engine.complete(turn("card", 300) + chat("a", 15))
 
     assert summary.usage.moved_tokens > 1300
     assert (reply.usage.exact_tokens, reply.usage.evaluated_tokens) == (1700, 100)
@@ -75,7 +75,7 @@ def test_a_running_chat_is_not_written_every_turn(rig, tmp_path, ram_mib):
     engine = rig(cache={"ram_mib": ram_mib}, folder=tmp_path)
 
     for first in range(12):
-        reply = engine.complete(words("card", 200) + chat("a", 13, first))
+        reply = engine.complete(turn("card", 200) + chat("a", 13, first) + turn("cue", 2)[:1])
         engine.heal()
 
     assert reply.usage.moved_tokens > 1100

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from bench.traces import read_trace
 from tapster.native.forecast.guessing import MOST_GUESSES, guess_next
-from tapster.native.forecast.messages import MessageCutter
 from tapster.native.forecast.turns import Turns
+from tapster.native.messages import MessageCutter
 from tests.support.frontend import FORMATS, Frontend, sentence
 from tests.support.fuzzing import (
     tries,

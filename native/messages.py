@@ -11,6 +11,10 @@ _HEADING = re.compile(r"(?<!\n)(?=\n+### )")
 # A line that starts with a name, or with the bracket of a note.
 _SPEAKER = re.compile(r"(?<!\n)(?=\n+(?:[^\n:.!?\"*]{1,40}:|\[))")
 _FEWEST_CUTS = 2
+# A message up to the end of its reasoning.
+REASONING = re.compile(
+    r"(?s).*(?:</(?:\w+:)?think(?:ing)?>|\[/THINK\]|<channel\|>|final<\|message\|>)"
+)
 
 
 def shared_start(first: str, second: str) -> str:

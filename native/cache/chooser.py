@@ -1,0 +1,98 @@
+"""Offers the planner only those stored cells that a prompt may use, given what has changed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tapster.native.arrays import Tokens, shared_prefix_length
+from tapster.native.cache.changes.lineage import Lineage
+from tapster.native.cache.changes.outline import Outliner
+from tapster.native.cache.changes.review import Review, Sender, Version
+from tapster.native.cache.entry import Entry
+from tapster.native.cache.matching import WindowIndex, anchors_of
+from tapster.native.cache.plan import Plan, Source, SpliceRules
+from tapster.native.cache.planner import plan_reuse
+from tapster.native.events import EDITS, Change
+
+EDITED = "text was changed by hand"
+FAILED_KIND = "this model failed its check for such a change"
+# Reading a stored chat takes time, and one that shares less than this is another chat.
+_LEAST_SHARE = 0.1
+
+
+class Choice(NamedTuple):
+    plan: Plan
+    changes: tuple[Change, ...]
+    lineage: Lineage
+
+
+class Chooser:
+    def __init__(self, outliner: Outliner) -> None:
+        self._outliner = outliner
+
+    def choose(
+        self,
+        prompt: Tokens,
+        stored: Sequence[tuple[Entry, Source]],
+        rules: SpliceRules,
+        sender: Sender,
+    ) -> Choice:
+        """`stored` comes newest first."""
+        entries, sources = [entry for entry, _ in stored], [source for _, source in stored]
+        review, changes = self._review(prompt, entries, sender)
+        if barred := rules.barred.intersection(change.kind for change in changes):
+            reason = FAILED_KIND if barred.isdisjoint(EDITS) else EDITED
+            rules = replace(rules, ban=rules.ban or reason)
+        judged: set[int] = set()
+        while True:
+            plan = plan_reuse(prompt, sources, rules)
+            moved = {r.source: r.origin + r.length for r in plan.runs if r.end > plan.exact}
+            # Judging every source would take longer than planning again.
+            limits = {
+                n: self._limit(review, prompt, entries[n], rules) for n in moved.keys() - judged
+            }
+            judged |= limits.keys()
+            for number, limit in limits.items():
+                sources[number] = _shortened(sources[number], limit)
+            if all(moved[number] <= limit for number, limit in limits.items()):
+                seen = ((self._version(entries[n]), stop) for n, stop in moved.items())
+                return Choice(plan, changes, review.lineage(seen))
+
+    def _review(
+        self, prompt: Tokens, entries: Sequence[Entry], sender: Sender
+    ) -> tuple[Review, tuple[Change, ...]]:
+        index = WindowIndex(prompt)
+        asked = {
+            self._version(entry): entry
+            for entry in entries
+            if entry.purpose == "chat" and index.share_found(entry.anchors) >= _LEAST_SHARE
+        }
+        review = Review(self._outliner.outline(prompt), list(asked), sender)
+        is_retracted = review.previous is not None and asked[review.previous].is_retracted
+        if is_retracted and not any(change.kind in EDITS for change in review.changes):
+            return review, (*review.changes, Change("edited", 0))
+        return review, review.changes
+
+    def _limit(self, review: Review, prompt: Tokens, entry: Entry, rules: SpliceRules) -> int:
+        """How many of the entry's leading cells the prompt may use."""
+        shared = shared_prefix_length(entry.tokens, prompt)
+        version = self._version(entry)
+        if entry.is_retracted or (rules.barred and review.is_tainted(version)):
+            return min(shared, entry.exact)
+        origin = review.first_change(version, rules.barred) if rules.barred else None
+        return len(entry.tokens) if origin is None else max(origin, shared)
+
+    def _version(self, entry: Entry) -> Version:
+        if entry.version is None:
+            outline = self._outliner.outline(entry.tokens, entry.prompt_length)
+            entry.version = Version(outline, entry.lineage)
+        return entry.version
+
+
+def _shortened(source: Source, length: int) -> Source:
+    if length >= len(source.tokens):
+        return source
+    tokens = source.tokens[:length]
+    return replace(
+        source, tokens=tokens, anchors=anchors_of(tokens), exact=min(source.exact, length)
+    )
