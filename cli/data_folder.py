@@ -9,11 +9,23 @@ from filelock import FileLock, Timeout
 
 log = logging.getLogger(__name__)
 
+_LOCK_NAME = "tapster.lock"
+
+
+def is_claimed(folder: Path) -> bool:
+    try:
+        if folder.is_dir():
+            with FileLock(folder / _LOCK_NAME, blocking=False):
+                pass
+    except Timeout:
+        return True
+    return False
+
 
 @contextmanager
 def claim(folder: Path) -> Iterator[str | None]:
     """Gives the reason if the folder cannot be written. The APIs work without it."""
-    lock, problem = FileLock(folder / "tapster.lock"), None
+    lock, problem = FileLock(folder / _LOCK_NAME), None
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock.acquire(blocking=False)

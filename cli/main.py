@@ -14,10 +14,10 @@ import psutil
 
 from tapster.cli import commands
 from tapster.cli.check import check
+from tapster.cli.clearing import clear_cache
 from tapster.cli.flags import read_flags
 from tapster.cli.log_file import LINE
 from tapster.cli.server import serve
-from tapster.native.cache.file_names import clear_folder
 from tapster.native.errors import StartupError
 from tapster.proxy import progress
 from tapster.proxy.config import Config, load_config
@@ -63,14 +63,6 @@ def _run_command(name: str, arguments: Sequence[str]) -> int:
     return _COMMANDS[name][0](load_config(options.config, flags), options)
 
 
-def _clear_cache(config: Config) -> None:
-    try:
-        freed = clear_folder(config.cache_folder)
-    except OSError as error:
-        raise StartupError(f"The disk cache was not cleared: {error}") from error
-    print(f"Freed {freed / 2**20:.1f} MiB in {config.cache_folder}.")
-
-
 def _dry_run(config: Config) -> None:
     for entry in config.models:
         if entry.backend:
@@ -92,7 +84,7 @@ def _run_model(arguments: Sequence[str], *, checks: bool) -> int:
     config = load_config(flags.pop("config", None), flags)
     if checks:
         return check(config)
-    action = _clear_cache if clears else _dry_run if is_dry else serve
+    action = clear_cache if clears else _dry_run if is_dry else serve
     action(config)
     _abandon_download(0)
     return 0

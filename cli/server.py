@@ -14,11 +14,13 @@ import uvicorn
 from tapster.cli import data_folder
 from tapster.cli.app import build_app
 from tapster.cli.log_file import log_to_file
+from tapster.native.cache.file_names import KEPT_DAYS
 from tapster.native.errors import StartupError
 from tapster.native.stop_signals import STOP_SIGNALS, on_console_close
 from tapster.proxy.config import Config
 from tapster.proxy.progress import reporting
 from tapster.proxy.serving.embedders import Embedders
+from tapster.proxy.serving.janitor import look_after_cache
 from tapster.proxy.serving.service import Service
 from tapster.webui.limits import MOST_SOCKET_BYTES
 from tapster.webui.site import Site
@@ -65,10 +67,12 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._loading = asyncio.create_task(self._load_and_watch())
+        self._janitor = asyncio.create_task(look_after_cache(self._service))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._loading.cancel()
-        await asyncio.wait([self._loading])
+        self._janitor.cancel()
+        await asyncio.wait([self._loading, self._janitor])
         # First, so that running replies end with a reason and hold no connection open.
         closing = asyncio.gather(self._service.close(), self._embedders.close())
         with reporting("Writing the cache to disk, which a second Ctrl-C skips"):
@@ -131,6 +135,17 @@ def serve(config: Config) -> None:
         folder_problem = stack.enter_context(data_folder.claim(config.data_dir))
         if not folder_problem:
             log.info("The log is kept in %s.", stack.enter_context(log_to_file(config.data_dir)))
+        if (
+            not folder_problem
+            and config.cache.disk_mib
+            and not all(m.backend for m in config.models)
+        ):
+            log.info(
+                "Chats are kept in %s until they have been unused for %d days. Status can forget "
+                "them, and --cache-disk 0 keeps none.",
+                config.cache_folder,
+                KEPT_DAYS,
+            )
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         if port in _BLOCKED_PORTS:

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tapster.native.errors import TapsterError
 from tapster.native.events import Event
+from tapster.native.fidelity.cases import Turns
+from tapster.native.fidelity.probed import Probed
 from tapster.native.request import CacheMode, EngineRequest
 
 # Is told which share of a model has loaded.
@@ -27,7 +29,8 @@ class ModelInfo:
     tokenizes: bool = True
     # For a local model, the mode of requests that name none.
     cache_mode: CacheMode | None = None
-    can_splice: bool = True
+    # Whether it waits for `start_probe`.
+    wants_probe: bool = False
     # The file's general.sampling values, by the rest of their keys.
     sampling: tuple[tuple[str, str], ...] = ()
     sees_pictures: bool = False
@@ -49,6 +52,22 @@ class Status:
     chats: tuple[CachedChat, ...] = ()
     # Of recent spliced replies from exact ones.
     drift: float | None = None
+    probed: Probed = field(default_factory=Probed)
+    # Why the probe will not finish, if so.
+    probe_failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Forgetting:
+    """What is to go from the cache."""
+
+    # None is everyone.
+    owner: str | None = None
+    # For a chat that goes on without some of its text. Its exact cells stay in memory for a turn.
+    keeps_prefix: bool = False
+
+    def covers(self, owner: str) -> bool:
+        return self.owner in (None, owner)
 
 
 class Generation(Protocol):
@@ -80,6 +99,9 @@ class TokenCounter(Protocol):
     async def count_tokens(self, text: str, *, add_bos: bool) -> int:
         """An estimate where the backend cannot tokenize."""
 
+    async def splices_cuts(self, mode: CacheMode) -> bool:
+        """Whether the cache now reuses a chat whose oldest messages have dropped out."""
+
 
 class Backend(TokenCounter, Protocol):
     @property
@@ -102,7 +124,8 @@ class Backend(TokenCounter, Protocol):
 
     async def status(self) -> Status: ...
 
-    async def forget(self, owner: str) -> None:
-        """Drops all that is cached for this owner."""
+    async def start_probe(self, turns: Turns) -> None: ...
+
+    async def forget(self, forgetting: Forgetting) -> None: ...
 
     async def close(self) -> None: ...

@@ -17,7 +17,7 @@ EDITS: tuple[ChangeKind, ...] = ("edited", "deleted", "reworded")
 @dataclass(frozen=True)
 class Change:
     kind: ChangeKind
-    # The size of the text that came or went.
+    # The size of the text that came, or else of that which went.
     tokens: int
 
 

@@ -5,8 +5,11 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 _ROLE = r"<[|｜](?i:user|assistant|system|observation|model)[|｜]>"
-# These close a message, but do not end a reply, so no vocabulary lists them as endings.
-_OTHER_CLOSERS = ("[/INST]", "[/SYSTEM_PROMPT]", "<|end|>")
+# The first three end no reply, and a frontend may use the others with a model that lacks them.
+_OTHER_CLOSERS = (
+    *("[/INST]", "[/SYSTEM_PROMPT]", "<|end|>"),
+    *("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<turn|>"),
+)
 _HEADING = re.compile(r"(?<!\n)(?=\n+### )")
 # A line that starts with a name, or with the bracket of a note.
 _SPEAKER = re.compile(r"(?<!\n)(?=\n+(?:[^\n:.!?\"*]{1,40}:|\[))")

@@ -1,6 +1,6 @@
 """What a backend is asked to run."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from pydantic import Field, InstanceOf
 
@@ -30,6 +30,13 @@ AdapterChoices = Annotated[
     tuple[tuple[Count | Annotated[str, Field(max_length=256)], Offset], ...], Field(max_length=256)
 ]
 NO_ADAPTER = "none"
+
+
+class Edition(NamedTuple):
+    """Checksums of who speaks, and of every card, note and lore entry that may be shown them."""
+
+    speaker: int
+    texts: int
 
 
 class Sampling(Frozen):
@@ -163,6 +170,8 @@ class EngineRequest(GenerationSettings):
     given: frozenset[str] = frozenset()
     # The system messages of a chat whose roles are known. A template may hide them in others.
     system_texts: tuple[str, ...] | None = None
+    # From a sender that knows when its user changes those texts.
+    edition: Edition | None = None
     # Whether its text may reach the disk, or be shown once it has been answered.
     may_be_stored: bool = True
     # Requests share cached text only when their owners are equal.

@@ -26,7 +26,10 @@ class Request:
     ending: Ending = "reply"
     # Asks for the prompt back, with its tokens' probabilities if the reply has them.
     echo: bool = False
+    # Whether old messages may be dropped to make it fit.
+    may_be_cut: bool = True
     setup: ChatSetup | None = None
-    # These two mean what they do in `EngineRequest`.
+    # These mean what they do in `EngineRequest`.
     owner: str = ""
+    may_be_stored: bool = True
     is_warmup: bool = False

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tapster.native.arrays import Bytes
@@ -35,6 +35,12 @@ class Extent:
     stop: int
     origin: int
     block: Block
+    # Whether the block has other cells too.
+    is_partial: bool = False
+
+    @property
+    def unmoved(self) -> "Extent":
+        return replace(self, start=self.origin, stop=self.origin + self.stop - self.start)
 
 
 def clip(extents: Iterable[Extent], start: int, stop: int, shift: int = 0) -> list[Extent]:
@@ -44,7 +50,8 @@ def clip(extents: Iterable[Extent], start: int, stop: int, shift: int = 0) -> li
         low, high = max(start, extent.start), min(stop, extent.stop)
         if low < high:
             origin = extent.origin + low - extent.start
-            clipped.append(Extent(low + shift, high + shift, origin, extent.block))
+            is_partial = extent.is_partial or high - low < extent.stop - extent.start
+            clipped.append(Extent(low + shift, high + shift, origin, extent.block, is_partial))
     return clipped
 
 

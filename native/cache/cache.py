@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
+from tapster.native.backend import Forgetting
 from tapster.native.cache.blocks import Block, RamBlock, clip, gaps
 from tapster.native.cache.changes.outline import Outliner
 from tapster.native.cache.changes.review import Sender
@@ -83,6 +84,8 @@ class Cache:
         self, lease: Lease, room: int, rules: SpliceRules, sender: Sender
     ) -> tuple[Plan, Runs]:
         new = lease.entry
+        if self.store.disk:
+            self.store.disk.delete_expired()
         while True:
             stored = [
                 (entry, tier)
@@ -91,7 +94,7 @@ class Cache:
                 and not (entry.is_being_renewed and new.purpose == "guess")
             ]
             offered = [(entry, self._as_source(entry, tier)) for entry, tier in stored]
-            plan, lease.changes, new.lineage = self._chooser.choose(
+            plan, lease.changes, new.lineage, lease.previous = self._chooser.choose(
                 lease.goal, offered, rules, sender
             )
             runs = [(run, stored[run.source][0]) for run in plan.runs]
@@ -262,13 +265,16 @@ class Cache:
         if entry in self.store.entries:
             self.store.entries.remove(entry)
 
-    def forget(self, owner: str) -> None:
-        for entry in [entry for entry in self.store.entries if entry.owner == owner]:
-            self.drop(entry)
+    def forget(self, forgetting: Forgetting) -> None:
+        for entry in [entry for entry in self.store.entries if forgetting.covers(entry.owner)]:
+            if forgetting.keeps_prefix and entry.purpose != "guess":
+                entry.is_retracted, entry.spliced_reply = True, None
+            else:
+                self.drop(entry)
         if self.store.disk:
-            self.store.disk.forget(owner)
+            self.store.disk.forget(forgetting.owner)
         if self.pool.gallery:
-            self.pool.gallery.forget(owner)
+            self.pool.gallery.forget(forgetting.covers)
 
     def rewind(self, lease: Lease, length: int) -> None:
         """Goes back to this many cells, or as near below it as the model can."""
@@ -296,7 +302,13 @@ class Cache:
                 lease.entry.tokens.copy(),
                 lease.entry.exact,
             )
-            self.store.add(lease.entry)
+            self.store.add(lease.entry, lease.previous)
+            # It has taken from them what they were kept for.
+            for entry, _ in self.store.alike(lease.entry.owner, lease.entry.adapters):
+                if entry.is_retracted and (
+                    lease.entry.purpose == "chat" or entry is not lease.previous
+                ):
+                    self.drop(entry)
             self.store.trim()
         elif lease.entry.sequence is not None:
             self.pool.evict(lease.entry)
@@ -354,12 +366,12 @@ class Cache:
 
     def write_next_entry(self) -> bool:
         """Writes one chat that the disk lacks."""
-        disk, waiting = self.store.disk, self.store.worth_writing()
-        if disk is None or not waiting:
+        waiting = self.store.worth_writing()
+        if self.store.disk is None or not waiting:
             return False
         if waiting[0].sequence is not None:
             self._save(waiting[0])
-        disk.write(waiting[0])
+        self.store.write(waiting[0])
         self.store.trim()
         return True
 

@@ -92,6 +92,9 @@ class CheckpointPool(Pool):
             data, _ = self._editor.cells_of(data, FULL)
         entry.extents.append(Extent(start, stop, start, RamBlock(data)))
 
+    def _own_cells(self, extent: Extent) -> Bytes:
+        return self._editor.moved(extent.unmoved)
+
     def _recurrent_state(self, sequence: int) -> RamBlock:
         return RamBlock(self._editor.recurrent_of(self.context.save(sequence, partial=True)))
 

@@ -24,6 +24,7 @@ class Choice(NamedTuple):
     plan: Plan
     changes: tuple[Change, ...]
     lineage: Lineage
+    previous: Entry | None
 
 
 class Chooser:
@@ -39,7 +40,10 @@ class Chooser:
     ) -> Choice:
         """`stored` comes newest first."""
         entries, sources = [entry for entry, _ in stored], [source for _, source in stored]
-        review, changes = self._review(prompt, entries, sender)
+        review, previous = self._review(prompt, entries, sender)
+        changes = review.changes
+        if previous and previous.is_retracted and all(each.kind not in EDITS for each in changes):
+            changes += (Change("edited", 0),)
         if barred := rules.barred.intersection(change.kind for change in changes):
             reason = FAILED_KIND if barred.isdisjoint(EDITS) else EDITED
             rules = replace(rules, ban=rules.ban or reason)
@@ -56,11 +60,11 @@ class Chooser:
                 sources[number] = _shortened(sources[number], limit)
             if all(moved[number] <= limit for number, limit in limits.items()):
                 seen = ((self._version(entries[n]), stop) for n, stop in moved.items())
-                return Choice(plan, changes, review.lineage(seen))
+                return Choice(plan, changes, review.lineage(seen), previous)
 
     def _review(
         self, prompt: Tokens, entries: Sequence[Entry], sender: Sender
-    ) -> tuple[Review, tuple[Change, ...]]:
+    ) -> tuple[Review, Entry | None]:
         index = WindowIndex(prompt)
         asked = {
             self._version(entry): entry
@@ -68,10 +72,7 @@ class Chooser:
             if entry.purpose == "chat" and index.share_found(entry.anchors) >= _LEAST_SHARE
         }
         review = Review(self._outliner.outline(prompt), list(asked), sender)
-        is_retracted = review.previous is not None and asked[review.previous].is_retracted
-        if is_retracted and not any(change.kind in EDITS for change in review.changes):
-            return review, (*review.changes, Change("edited", 0))
-        return review, review.changes
+        return review, asked[review.previous] if review.previous else None
 
     def _limit(self, review: Review, prompt: Tokens, entry: Entry, rules: SpliceRules) -> int:
         """How many of the entry's leading cells the prompt may use."""

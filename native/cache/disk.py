@@ -3,24 +3,39 @@
 import logging
 import os
 import sys
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from tapster.native.cache import disk_file
 from tapster.native.cache.blocks import Block
-from tapster.native.cache.disk_file import Header, UnreadableFile
+from tapster.native.cache.disk_file import CHECKSUM_BYTES, DiskBlock, Header, UnreadableFile
 from tapster.native.cache.entry import Entry
-from tapster.native.cache.file_names import PARTIAL_SUFFIX, SUFFIX, new_path
+from tapster.native.cache.file_names import (
+    BLOCK_SUFFIX,
+    PARTIAL_SUFFIX,
+    SUFFIX,
+    has_expired,
+    new_path,
+)
 
 log = logging.getLogger(__name__)
 
 # Shorter chats are evaluated faster than they are worth keeping.
 SHORTEST_ENTRY = 128
-# Enough old versions for the other speakers of a small group.
-SUPERSEDED_KEPT = 3
 # Every entry is a candidate in every plan.
-_MOST_FILES = 256
+_MOST_ENTRIES = 256
+
+
+class _Stored(NamedTuple):
+    """An entry of any model."""
+
+    # Of its own file and its blocks' files.
+    sizes: Mapping[Path, int]
+    last_used: int
 
 
 class Disk:
@@ -28,78 +43,119 @@ class Disk:
         self._folder, self._fingerprint, self._budget = folder, fingerprint, budget
         self._writer = ThreadPoolExecutor(1, "tapster-disk")
         self._writing: Future[None] | None = None
-        self._sizes: dict[Path, int] = {}
-        self._last_used: dict[Path, int] = {}
+        self._stored: dict[Path, _Stored] = {}
+        self._copies: WeakKeyDictionary[Block, Path] = WeakKeyDictionary()
+        # This model's.
         self.entries: dict[Path, Entry] = {}
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for leftover in folder.glob(f"*{PARTIAL_SUFFIX}"):
-            self.delete(leftover)
         for path in sorted(folder.glob(f"*{SUFFIX}"), key=lambda path: path.stat().st_mtime_ns):
             self._adopt(path)
-        self._make_room(0, sys.maxsize)
+        leftovers = {*folder.glob(f"*{PARTIAL_SUFFIX}"), *folder.glob(f"*{BLOCK_SUFFIX}")}
+        _unlink(leftovers - self._files.keys())
+        self.delete_expired()
+        self._make_room({}, sys.maxsize)
 
     def _adopt(self, path: Path) -> None:
-        self._sizes[path], self._last_used[path] = path.stat().st_size, path.stat().st_mtime_ns
-        if path.name.startswith(self._fingerprint):
-            try:
-                header = disk_file.read_header(path, self._fingerprint)
-            except UnreadableFile as error:
-                self.discard(error)
-            else:
-                self.entries[path] = disk_file.entry_in(path, header)
+        try:
+            header = disk_file.read_header(path)
+        except UnreadableFile as error:
+            log.debug("%s", error)
+            _unlink([path])
+        else:
+            self._list(path, header, path.stat().st_size, path.stat().st_mtime_ns)
+
+    def _list(self, path: Path, header: Header, size: int, last_used: int) -> None:
+        self._stored[path] = _Stored(self._sizes(path, header, size), last_used)
+        if header.fingerprint == self._fingerprint:
+            blocks = {
+                name: DiskBlock(self._folder / name, size, self._writing, self._copies)
+                for name, size in header.block_sizes.items()
+            }
+            self.entries[path] = entry = disk_file.entry_of(header, blocks)
+            entry.file, entry.last_used = path, last_used
+
+    def _sizes(self, path: Path, header: Header, size: int) -> dict[Path, int]:
+        blocks = header.block_sizes.items()
+        return {path: size} | {self._folder / name: n + CHECKSUM_BYTES for name, n in blocks}
+
+    @property
+    def _files(self) -> dict[Path, int]:
+        return {path: size for each in self._stored.values() for path, size in each.sizes.items()}
 
     def write(self, entry: Entry) -> None:
-        """Starts to write a fully saved entry, which can be planned with at once."""
+        """Starts to write a fully saved entry in place of its earlier versions.
+
+        It can be planned with at once.
+        """
         entry.written_to_disk = True
-        header, blocks = disk_file.describe(entry, self._fingerprint)
-        # The blocks, the zip's two records of each, and the tokens as text.
-        size = sum(header.block_sizes) + 256 * len(blocks) + 8 * len(header.tokens) + 1024
-        if len(entry.tokens) < SHORTEST_ENTRY or size > self._budget:
+        if len(entry.tokens) < SHORTEST_ENTRY:
             return
         # One write at a time, or evicted entries would pile up in RAM.
         self.finish_writing()
-        if not self._make_room(size, 0 if entry.superseded else entry.last_used):
+        self.delete_expired()
+        files = self._files
+        paths = {block: self._copies.get(block) for block in entry.blocks}
+        held = {block: path for block, path in paths.items() if path in files and path.exists()}
+        new = {block: self._new_path(entry, BLOCK_SUFFIX) for block in paths.keys() - held}
+        path, header = (
+            self._new_path(entry, SUFFIX),
+            disk_file.describe(entry, self._fingerprint, held | new),
+        )
+        text = header.model_dump_json().encode()
+        sizes = self._sizes(path, header, len(text) + CHECKSUM_BYTES)
+        self.supersede(entry)
+        if sum(sizes.values()) > self._budget or not self._make_room(sizes, entry.last_used):
+            _unlink(set(held.values()) - self._files.keys())
             return
-        path = new_path(self._folder, self._fingerprint, entry.owner)
-        self._writing = self._writer.submit(_write_or_warn, path, header, blocks, entry.last_used)
-        self._sizes[path], self._last_used[path] = size, entry.last_used
-        self.entries[path] = disk_file.entry_in(path, header, self._writing)
-        self.entries[path].superseded = entry.superseded
+        self._copies.update(new)
+        self._writing = self._writer.submit(_write_or_warn, path, text, new, sizes, entry.last_used)
+        self._list(path, header, sizes[path], entry.last_used)
+        entry.file = path
 
-    def _make_room(self, size: int, last_used: int) -> bool:
-        """Only old versions, and files last used before this, are deleted for it."""
-        by_age = sorted(self._sizes, key=self._last_used.__getitem__)
-        superseded = [p for p in by_age if p in self.entries and self.entries[p].superseded]
-        older = [p for p in by_age if p not in superseded and self._last_used[p] <= last_used]
-        for path in superseded[:-SUPERSEDED_KEPT]:
-            self.delete(path)
+    def _new_path(self, entry: Entry, suffix: str) -> Path:
+        return new_path(self._folder, self._fingerprint, entry.owner, suffix)
+
+    def supersede(self, entry: Entry) -> None:
+        """Its file, if it has one, goes at the next write."""
+        if entry.file in self.entries:
+            self.entries[entry.file].superseded = True
+
+    def _make_room(self, needed: Mapping[Path, int], last_used: int) -> bool:
+        """Only old versions, and entries last used before this, are deleted for it."""
 
         def has_room() -> bool:
-            return (
-                sum(self._sizes.values()) + size <= self._budget and len(self._sizes) < _MOST_FILES
-            )
+            size = sum({**self._files, **needed}.values())
+            return size <= self._budget and len(self._stored) < _MOST_ENTRIES
 
-        for path in (*superseded, *older):
-            if not has_room():
-                self.delete(path)
+        for path in [path for path, entry in self.entries.items() if entry.superseded]:
+            self.delete(path, needed)
+        for path in sorted(self._stored, key=lambda path: self._stored[path].last_used):
+            if has_room() or self._stored[path].last_used > last_used:
+                break
+            self.delete(path, needed)
         return has_room()
 
-    def forget(self, owner: str) -> None:
-        self.finish_writing()
-        for path in [path for path, entry in self.entries.items() if entry.owner == owner]:
+    def delete_expired(self) -> None:
+        for path in [path for path, each in self._stored.items() if has_expired(each.last_used)]:
             self.delete(path)
+
+    def forget(self, owner: str | None) -> None:
+        """With no owner, everyone's."""
+        self.finish_writing()
+        for path in list(self._stored):
+            if owner is None or (path in self.entries and self.entries[path].owner == owner):
+                self.delete(path)
 
     def discard(self, error: UnreadableFile) -> None:
         log.warning("%s", error)
-        self.delete(error.path)
+        for path in [path for path, each in self._stored.items() if error.path in each.sizes]:
+            self.delete(path)
 
-    def delete(self, path: Path) -> None:
-        self._sizes.pop(path, None)
-        self._last_used.pop(path, None)
+    def delete(self, path: Path, spared: Collection[Path] = ()) -> None:
+        """With the blocks that no other entry has."""
         self.entries.pop(path, None)
-        # A file that cannot be deleted is no reason to fail a request.
-        with suppress(OSError):
-            path.unlink()
+        files = self._stored.pop(path).sizes
+        _unlink(files.keys() - self._files.keys() - set(spared))
 
     def finish_writing(self) -> None:
         if self._writing:
@@ -109,12 +165,27 @@ class Disk:
         self._writer.shutdown()
 
 
-def _write_or_warn(path: Path, header: Header, blocks: list[Block], last_used: int) -> None:
+def _unlink(paths: Collection[Path]) -> None:
+    for path in paths:
+        # A file that cannot be deleted is no reason to fail a request.
+        with suppress(OSError):
+            path.unlink()
+
+
+def _write_or_warn(
+    path: Path, header: bytes, new: Mapping[Block, Path], files: Collection[Path], last_used: int
+) -> None:
     try:
-        disk_file.write_file(path, header, blocks)
+        for block, block_path in new.items():
+            disk_file.write(block_path, block.load().data.data)
+        disk_file.write(path, header)
         # The latest chat is written first, and must still count as the latest after a restart.
-        os.utime(path, ns=(last_used, last_used))
+        for file in files:
+            is_shared = file != path and file not in new.values()
+            when = max(last_used, file.stat().st_mtime_ns) if is_shared else last_used
+            os.utime(file, ns=(when, when))
     except OSError as error:
+        _unlink(new.values())
         log.warning(
             "A chat's cache was not written to %s: %s. Free some space, or set --cache-disk 0.",
             path.parent,

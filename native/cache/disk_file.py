@@ -1,23 +1,30 @@
-"""An entry as a file: an uncompressed zip, whose checksums guard every block that is read."""
+"""An entry as files: one that lists its tokens and blocks, and one for each block.
 
-import tempfile
-import zipfile
+Each file starts with a checksum of its name and its content.
+"""
+
+import os
+import zlib
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tapster.native.adapters import Adapters
+from tapster.native.arrays import Bytes
 from tapster.native.cache.blocks import Block, Extent, RamBlock
+from tapster.native.cache.changes.lineage import Lineage
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.file_names import PARTIAL_SUFFIX
 from tapster.native.replacing import move_into_place
 
-_HEADER = "entry.json"
-# What zipfile raises on damage depends on the byte that was hit.
-_READ_ERRORS = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile)
+CHECKSUM_BYTES = 4
+BlockName = Annotated[str, Field(pattern=r"^[\w-]+\.cells$")]
 
 
 class UnreadableFile(Exception):
@@ -31,86 +38,90 @@ class Header(BaseModel):
     owner: str
     tokens: list[int]
     exact: int
-    adapters: Adapters = ()
-    block_sizes: list[int]
-    # start, stop, origin and block number
-    extents: list[tuple[int, int, int, int]]
-    window: list[tuple[int, int, int, int]]
-    checkpoints: dict[int, int]
+    prompt_length: int | None
+    adapters: Adapters
+    lineage: Lineage
+    block_sizes: dict[BlockName, int]
+    # start, stop, origin and block
+    extents: list[tuple[int, int, int, str]]
+    window: list[tuple[int, int, int, str]]
+    checkpoints: dict[int, str]
 
 
 @dataclass(frozen=True, eq=False)
 class DiskBlock:
     path: Path
-    number: int
     size: int
     writing: Future[None] | None
+    # For each block in RAM that a file holds, its file. Such a block is not written again.
+    copies: WeakKeyDictionary[Block, Path]
 
     def load(self) -> RamBlock:
         if self.writing:
             wait([self.writing])
-        return RamBlock(np.frombuffer(_read_member(self.path, str(self.number)), np.uint8))
+        block = RamBlock(_read(self.path))
+        self.copies[block] = self.path
+        return block
 
 
-def describe(entry: Entry, fingerprint: str) -> tuple[Header, list[Block]]:
-    numbers = {block: number for number, block in enumerate(entry.blocks)}
-    header = Header(
+def describe(entry: Entry, fingerprint: str, paths: Mapping[Block, Path]) -> Header:
+    return Header(
         fingerprint=fingerprint,
         owner=entry.owner,
         tokens=entry.tokens.tolist(),
         exact=entry.exact,
+        prompt_length=entry.prompt_length,
         adapters=entry.adapters,
-        block_sizes=[block.size for block in numbers],
-        extents=[(e.start, e.stop, e.origin, numbers[e.block]) for e in entry.extents],
-        window=[(e.start, e.stop, e.origin, numbers[e.block]) for e in entry.window],
-        checkpoints={at: numbers[block] for at, block in entry.checkpoints.items()},
+        lineage=entry.lineage,
+        block_sizes={path.name: block.size for block, path in paths.items()},
+        extents=[(e.start, e.stop, e.origin, paths[e.block].name) for e in entry.extents],
+        window=[(e.start, e.stop, e.origin, paths[e.block].name) for e in entry.window],
+        checkpoints={at: paths[block].name for at, block in entry.checkpoints.items()},
     )
-    return header, list(numbers)
 
 
-def entry_in(path: Path, header: Header, writing: Future[None] | None = None) -> Entry:
-    blocks = [DiskBlock(path, n, size, writing) for n, size in enumerate(header.block_sizes)]
+def entry_of(header: Header, blocks: Mapping[str, Block]) -> Entry:
     return Entry(
         header.owner,
         np.array(header.tokens, np.int32),
         header.exact,
         header.adapters,
-        extents=[
-            Extent(start, stop, origin, blocks[n]) for start, stop, origin, n in header.extents
-        ],
-        window=[Extent(start, stop, origin, blocks[n]) for start, stop, origin, n in header.window],
-        checkpoints={at: blocks[number] for at, number in header.checkpoints.items()},
+        extents=[Extent(a, b, origin, blocks[name]) for a, b, origin, name in header.extents],
+        window=[Extent(a, b, origin, blocks[name]) for a, b, origin, name in header.window],
+        checkpoints={at: blocks[name] for at, name in header.checkpoints.items()},
+        prompt_length=header.prompt_length,
+        lineage=header.lineage,
     )
 
 
-def write_file(path: Path, header: Header, blocks: list[Block]) -> None:
-    # mkstemp makes the file readable by its owner only.
-    descriptor, partial = tempfile.mkstemp(PARTIAL_SUFFIX, dir=path.parent)
+def _checksum(path: Path, data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data, zlib.crc32(path.name.encode())).to_bytes(CHECKSUM_BYTES)
+
+
+def write(path: Path, data: bytes | memoryview) -> None:
+    partial = path.with_suffix(PARTIAL_SUFFIX)
     try:
-        with open(descriptor, "wb") as file, zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(_HEADER, header.model_dump_json())
-            for number, block in enumerate(blocks):
-                archive.writestr(str(number), block.load().data.data)
-        move_into_place(Path(partial), path)
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(_checksum(path, data))
+            file.write(data)
+        move_into_place(partial, path)
     finally:
-        Path(partial).unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
-def read_header(path: Path, fingerprint: str) -> Header:
+def _read(path: Path) -> Bytes:
     try:
-        header = Header.model_validate_json(_read_member(path, _HEADER))
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UnreadableFile(path, error.strerror) from error
+    data = memoryview(raw)[CHECKSUM_BYTES:]
+    if raw[:CHECKSUM_BYTES] != _checksum(path, data):
+        raise UnreadableFile(path, "it is damaged, or has another format")
+    return np.frombuffer(data, np.uint8)
+
+
+def read_header(path: Path) -> Header:
+    try:
+        return Header.model_validate_json(_read(path).tobytes())
     except ValueError as error:
         raise UnreadableFile(path, "it has another format") from error
-    if header.fingerprint != fingerprint:
-        raise UnreadableFile(path, "it belongs to another model")
-    return header
-
-
-def _read_member(path: Path, name: str) -> bytes:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
-                raise zipfile.BadZipFile("compressed")
-            return archive.read(name)
-    except _READ_ERRORS as error:
-        raise UnreadableFile(path, error) from error

@@ -3,16 +3,17 @@
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
-from tapster.native.cache.audit import SplicedReply
 from tapster.native.cache.blocks import Block, Extent, gaps
 from tapster.native.cache.changes.lineage import Lineage
 from tapster.native.cache.changes.review import Version
 from tapster.native.cache.matching import Hashes, anchors_of
 from tapster.native.cache.payoff import IdleKind
+from tapster.native.fidelity.drift import SplicedReply
 from tapster.native.libllama.context import Slice
 from tapster.native.picture_tokens import cells_of
 
@@ -45,6 +46,8 @@ class Entry:
     # A newer entry holds most of this one, so it is the first to go.
     superseded: bool = False
     written_to_disk: bool = False
+    # Where it was last written. It may have healed since.
+    file: Path | None = None
     purpose: Purpose = "chat"
     # A guess that is being made again from better cells. Until then it serves only requests.
     is_being_renewed: bool = False
@@ -69,6 +72,11 @@ class Entry:
     def is_like(self, owner: str, adapters: Adapters) -> bool:
         """Whether such a request may use its cells."""
         return self.owner == owner and self.adapters == adapters
+
+    @property
+    def belongs_on_disk(self) -> bool:
+        is_current = self.purpose == "chat" and not (self.superseded or self.is_retracted)
+        return is_current and self.may_be_written and not self.written_to_disk
 
     def slice(self, start: int, stop: int, *, wants_logits: bool = False) -> Slice:
         assert self.sequence is not None

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
@@ -166,10 +167,10 @@ class Gallery:
             self._open = picture, self._projector.tiling(*pixels.size, pixels.tobytes())
         return self._open[1]
 
-    def forget(self, owner: str) -> None:
+    def forget(self, is_forgotten: Callable[[str], bool]) -> None:
         self.close()
         with self._lock:
-            for key in [key for key in self._recent if key[0] == owner]:
+            for key in [key for key in self._recent if is_forgotten(key[0])]:
                 del self._recent[key]
 
     def close(self) -> None:

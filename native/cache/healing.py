@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from tapster.native.arrays import shared_prefix_length
-from tapster.native.cache.audit import Audit
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.planner import LATE_SEAM
+from tapster.native.fidelity.audit import Audit
 
 # Enough for a group's speakers, and a side request or two.
 _MOST_CHATS = 6
@@ -37,7 +37,7 @@ class Healer:
         return gallery.holding(entry.tokens) if gallery else ()
 
     def is_due(self, entry: Entry) -> bool:
-        is_inexact = entry.exact < len(entry.tokens)
+        is_inexact = entry.exact < len(entry.tokens) and not entry.is_retracted
         return is_inexact and self._cache.can_heal(entry) and self._pictures(entry) is not None
 
     @property
@@ -61,7 +61,7 @@ class Healer:
         if reply and logits is not None:
             reply.drifts.append(predictions.pop(stop).drift_from(logits))
         if reply and reply.drifts and entry.exact == len(entry.tokens):
-            self._audit.record(statistics.fmean(reply.drifts))
+            self._audit.record(statistics.fmean(reply.drifts), is_judged=reply.is_judged)
             entry.spliced_reply = None
         if entry.purpose == "chat" and entry.exact == len(entry.tokens):
             self._cache.payoff.note("healing", entry.readied_by)

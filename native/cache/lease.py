@@ -45,6 +45,8 @@ class Lease:
         self.exact_tokens = self.moved_tokens = self.evaluated_tokens = 0
         self.moved_spans: tuple[tuple[int, int], ...] = ()
         self.no_splice_reason: str | None = None
+        # The chat's last version, and what has changed since.
+        self.previous: Entry | None = None
         self.changes: tuple[Change, ...] = ()
         # The longest prefix that other requests have been given a copy of.
         self.published = 0

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 
-from tapster.native.arrays import Logits, Tokens
+from tapster.native.arrays import Bytes, Logits, Tokens
+from tapster.native.cache.blocks import Extent, RamBlock
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
@@ -77,6 +79,20 @@ class Pool(ABC):
     @abstractmethod
     def save(self, entry: Entry, start: int, stop: int) -> None:
         """Give these positions extents."""
+
+    def compact(self, entry: Entry) -> None:
+        """Leaves only its own cells in its blocks. Others may be of text that was taken back."""
+        for extents in (entry.extents, entry.window):
+            extents[:] = [
+                replace(extent, block=RamBlock(self._own_cells(extent)), is_partial=False)
+                if extent.is_partial
+                else extent
+                for extent in extents
+            ]
+
+    def _own_cells(self, extent: Extent) -> Bytes:
+        """As they are numbered in its block."""
+        raise NotImplementedError("A pool that saves only whole sequences has no partial blocks.")
 
     @abstractmethod
     def copy_of(self, entry: Entry, length: int) -> Entry:

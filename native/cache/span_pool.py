@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tapster.native.arrays import Logits, Tokens
+from tapster.native.arrays import Bytes, Logits, Tokens
 from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps, without
 from tapster.native.cache.editing import StateEditor
 from tapster.native.cache.entry import Entry
@@ -100,6 +100,16 @@ class SpanPool(Pool):
         return kept
 
     def _restore(self, extent: Extent, staging: int) -> None:
+        self._restore_to_scratch(extent)
+        self.context.hand_over(self._scratch, staging)
+
+    def _own_cells(self, extent: Extent) -> Bytes:
+        self._restore_to_scratch(extent.unmoved)
+        data = self.context.save(self._scratch)
+        self.context.remove(self._scratch)
+        return data
+
+    def _restore_to_scratch(self, extent: Extent) -> None:
         if self._editor:
             self.context.restore(self._scratch, self._editor.moved(extent))
         else:
@@ -107,7 +117,6 @@ class SpanPool(Pool):
             self.context.remove(self._scratch, 0, extent.origin)
             self.context.remove(self._scratch, extent.origin + extent.stop - extent.start)
             self.context.shift(self._scratch, extent.start - extent.origin)
-        self.context.hand_over(self._scratch, staging)
 
     def cut(self, lease: Lease, length: int) -> int:
         self.context.remove(lease.sequence, length)

@@ -1,10 +1,11 @@
 """The idle entries, and which of them the RAM budget has room for."""
 
 import time
+from collections.abc import Callable
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import shared_prefix_length
-from tapster.native.cache.disk import SUPERSEDED_KEPT, Disk
+from tapster.native.cache.disk import Disk
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.matching import WindowIndex
 from tapster.native.cache.plan import Tier
@@ -23,7 +24,10 @@ _RETYPED_TOKENS = 64
 
 
 class Store:
-    def __init__(self, ram_budget: int, disk: Disk | None) -> None:
+    def __init__(
+        self, ram_budget: int, disk: Disk | None, compact: Callable[[Entry], None]
+    ) -> None:
+        self._compact = compact
         self.ram_budget = ram_budget
         self.disk = disk
         # Oldest first. Each is in the pool, or fully saved, or both.
@@ -32,10 +36,6 @@ class Store:
     @property
     def residents(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.sequence is not None]
-
-    @property
-    def chats(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.purpose == "chat"]
 
     @property
     def ram_used(self) -> int:
@@ -51,13 +51,18 @@ class Store:
     def alike(self, owner: str, adapters: Adapters) -> list[tuple[Entry, Tier]]:
         return [(entry, tier) for entry, tier in self.placed() if entry.is_like(owner, adapters)]
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, previous: Entry | None = None) -> None:
+        """`previous` is the version that it follows, however few tokens the two share."""
         index, entry.last_used = WindowIndex(entry.tokens), time.time_ns()
         for older, tier in self.alike(entry.owner, entry.adapters):
             if older.purpose == "chat" and entry.purpose != "chat":
                 continue
-            if older.purpose == "chat":
-                older.superseded |= index.share_found(older.anchors) >= SUPERSEDING_SHARE
+            if older.purpose == "chat" and (
+                older is previous or index.share_found(older.anchors) >= SUPERSEDING_SHARE
+            ):
+                older.superseded = True
+                if self.disk:
+                    self.disk.supersede(older)
             if tier is Tier.RAM and (_contains(entry, older) or _replaces_draft(entry, older)):
                 self.entries.remove(older)
         self.entries.append(entry)
@@ -87,10 +92,14 @@ class Store:
         for entry in (entry for entry in candidates if entry in self.entries):
             if self._fits():
                 return
-            is_wanted = entry.purpose == "chat" and not entry.superseded
-            if self.disk and is_wanted and not entry.written_to_disk:
-                self.disk.write(entry)
+            if entry.belongs_on_disk:
+                self.write(entry)
             self.entries.remove(entry)
+
+    def write(self, entry: Entry) -> None:
+        if self.disk:
+            self._compact(entry)
+            self.disk.write(entry)
 
     def _unsave(self, residents: list[Entry]) -> None:
         for entry in residents:
@@ -114,11 +123,8 @@ class Store:
         return self.ram_used > self.ram_budget
 
     def worth_writing(self) -> list[Entry]:
-        """The latest chat first and old versions last, since an exit may be cut short."""
-        superseded = [entry for entry in self.entries if entry.superseded]
-        too_old = superseded[:-SUPERSEDED_KEPT]
-        waiting = [e for e in self.chats[::-1] if not e.written_to_disk and e not in too_old]
-        return sorted(waiting, key=lambda entry: entry.superseded)
+        """The latest chat first, since an exit may be cut short."""
+        return [entry for entry in self.entries[::-1] if entry.belongs_on_disk]
 
 
 def _contains(entry: Entry, older: Entry) -> bool:

@@ -10,29 +10,32 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from tapster.native.backend import CachedChat, ModelInfo, ReportProgress
+from tapster.native.backend import CachedChat, Forgetting, ModelInfo, ReportProgress
 from tapster.native.cache.healing import Healer
 from tapster.native.engine.foresight import Foresight
 from tapster.native.engine.idle_work import IdleWork
 from tapster.native.engine.job import Job
 from tapster.native.engine.job_maker import JobMaker
+from tapster.native.engine.prober import Prober
 from tapster.native.engine.prompt import encode, forget_texts
 from tapster.native.engine.scheduler import Scheduler
-from tapster.native.engine.self_check import LEAST_CONTEXT, SelfCheck
 from tapster.native.engine.speculator import Speculator
 from tapster.native.engine.splice_policy import SplicePolicy
 from tapster.native.errors import SHUTTING_DOWN, EngineError, Unavailable
 from tapster.native.events import EventSink
+from tapster.native.fidelity.cases import LEAST_CONTEXT, Turns
 from tapster.native.loading.loader import Loaded, load
-from tapster.native.request import EngineRequest
+from tapster.native.request import CacheMode, EngineRequest
 from tapster.native.settings import EngineSpec
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Forget:
-    owner: str
+class _Order:
+    """Something to do on the engine's thread."""
+
+    carry_out: Callable[[IdleWork], object]
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -41,7 +44,6 @@ def assemble(
 ) -> tuple[Scheduler, IdleWork, JobMaker]:
     cache, audit, settings = loaded.cache, loaded.audit, spec.cache
     policy = SplicePolicy(settings.mode, loaded.splice_ban, audit, settings.noticed_seconds)
-    checks = audit.awaits_check and settings.mode == "auto" and cache.capacity >= LEAST_CONTEXT
     speculator = None
     if spec.settings.speculate != "off" and spec.settings.draft_max:
         is_on_gpu = any(loaded.fit.placement.layers)
@@ -53,7 +55,7 @@ def assemble(
         interrupted,
         Foresight(scheduler, jobs),
         Healer(cache, audit) if settings.heal else None,
-        SelfCheck(cache, loaded.vocabulary, audit) if checks else None,
+        Prober(cache, loaded.vocabulary, audit, interrupted),
         settings.idle_seconds,
     )
     return scheduler, idle_work, jobs
@@ -63,7 +65,7 @@ class Engine:
     def __init__(self, spec: EngineSpec, report: ReportProgress) -> None:
         """Returns once the model is loaded, or raises `StartupError`."""
         # None asks the thread to end.
-        self._inbox: queue.SimpleQueue[Job | _Forget | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Job | _Order | None] = queue.SimpleQueue()
         self._closed = False
         loading: Future[Loaded] = Future()
         self._thread = threading.Thread(
@@ -75,6 +77,7 @@ class Engine:
         placement = loaded.fit.placement
         self._gpu_layers = f"{sum(placement.layers)} of {loaded.fit.total_layers}"
         self._vocabulary = vocabulary = loaded.vocabulary
+        can_be_probed = loaded.splice_ban is None and loaded.cache.capacity >= LEAST_CONTEXT
         self.info = ModelInfo(
             name=spec.name,
             context=loaded.cache.capacity,
@@ -85,7 +88,7 @@ class Engine:
             control_spellings=tuple(map(vocabulary.spelling, sorted(vocabulary.controls))),
             sampling=loaded.sampling,
             cache_mode=spec.cache.mode,
-            can_splice=loaded.splice_ban is None,
+            wants_probe=can_be_probed and spec.cache.mode == "auto",
             sees_pictures=loaded.cache.pool.gallery is not None,
             adapters=tuple((file.name, file.scale) for file in spec.adapters),
         )
@@ -98,7 +101,7 @@ class Engine:
             except Exception as error:
                 loading.set_exception(error)
                 return
-            self._speculator = scheduler.speculator
+            self._speculator, self.prober = scheduler.speculator, idle_work.prober
             loading.set_result(loaded)
             self._serve(scheduler, idle_work)
 
@@ -150,8 +153,9 @@ class Engine:
                         return False
                     case Job() as job:
                         idle_work.admit(job)
-                    case _Forget(owner, done):
-                        idle_work.forget(owner)
+                    case _Order(carry_out, done):
+                        idle_work.give_way()
+                        carry_out(idle_work)
                         done.set()
                 pause = 0
         return True
@@ -164,17 +168,27 @@ class Engine:
         self._inbox.put(job)
         return job
 
-    def forget(self, owner: str) -> None:
-        self._inbox.put(order := _Forget(owner))
+    def _order(self, carry_out: Callable[[IdleWork], object]) -> None:
+        self._inbox.put(order := _Order(carry_out))
         order.done.wait()
+
+    def forget(self, forgetting: Forgetting) -> None:
+        self._order(lambda idle_work: idle_work.forget(forgetting))
         forget_texts()
+
+    def start_probe(self, turns: Turns) -> None:
+        """It runs in idle time, as far as the model's record lacks it."""
+        self._order(lambda idle_work: setattr(idle_work.prober, "turns", turns))
+
+    def splices_cuts(self, mode: CacheMode) -> bool:
+        return self._jobs.policy.splices_cuts(mode)
 
     def cached_chats(self) -> tuple[CachedChat, ...]:
         """Newest first. Read from outside the engine's thread, so that it never waits."""
         return tuple(
             CachedChat(len(entry.tokens), entry.exact, tier.name)
             for entry, tier in self._cache.store.placed()
-            if not entry.superseded and entry.purpose != "guess"
+            if not (entry.superseded or entry.is_retracted) and entry.purpose != "guess"
         )
 
     def tokenize(self, text: str, add_bos: bool, parse_special: bool) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 
+from tapster.native.backend import Forgetting
 from tapster.native.engine.guesser import Guesser
 from tapster.native.engine.job import Job
 from tapster.native.engine.job_maker import JobMaker
@@ -86,7 +87,8 @@ class Foresight:
             if work:
                 work.give_way()
 
-    def forget(self, owner: str) -> None:
-        self._turns.pop(owner, None)
-        if self._owner == owner:
+    def forget(self, forgetting: Forgetting) -> None:
+        for owner in list(filter(forgetting.covers, self._turns)):
+            del self._turns[owner]
+        if self._owner is not None and forgetting.covers(self._owner):
             self._turn = self.guesser = self.swipe = None

@@ -1,18 +1,20 @@
 """The one queue of what the engine does while no request is waiting.
 
 Saving comes first, as every next request needs it. Then come the guesses and a spare swipe, the
-likelier first, which are quick; then healing, which is slow; and much later, writing to disk.
+likelier first, which are quick; then healing, which is slow; then the self-check, unless splicing
+waits for it; and much later, writing to disk.
 """
 
 import time
 from collections.abc import Callable
 
+from tapster.native.backend import Forgetting
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.healing import Healer
 from tapster.native.engine.foresight import Foresight
 from tapster.native.engine.job import Job
+from tapster.native.engine.prober import Prober
 from tapster.native.engine.scheduler import Scheduler
-from tapster.native.engine.self_check import SelfCheck
 from tapster.native.libllama.padding import FAST_BATCH
 
 # Group chats and scripts send their next request at once; idle work would only get in the way.
@@ -27,26 +29,28 @@ class IdleWork:
         interrupted: Callable[[], bool],
         foresight: Foresight,
         healer: Healer | None,
-        check: SelfCheck | None,
+        prober: Prober,
         most_seconds: float | None,
     ) -> None:
         """`most_seconds` limits the evaluating that follows each request."""
         self._scheduler, self._cache, self._interrupted = scheduler, scheduler.cache, interrupted
-        self._foresight, self._healer, self._check = foresight, healer, check
+        self._foresight, self._healer, self.prober = foresight, healer, prober
         self._most_seconds, self._spent_seconds = most_seconds, 0.0
 
     def step(self, idle_seconds: float) -> float | None:
         """Returns the seconds until there is more to do, or None if there never will be."""
-        if not self._scheduler.running and self._cache.save_next_block():
+        is_pool_free = not (self._scheduler.running or self.prober.is_running)
+        if is_pool_free and self._cache.save_next_block():
             return 0
         if idle_seconds < HEAL_AFTER_SECONDS:
             return HEAL_AFTER_SECONDS - idle_seconds
-        if self._check and not self._check.is_over:
-            self._check.step(self._interrupted)
+        if self.prober.is_urgent and not self._scheduler.running and self.prober.step():
             return 0
         if self._most_seconds is None or self._spent_seconds < self._most_seconds:
             started = time.perf_counter()
-            has_worked = self._foresight.step() or self._evaluate()
+            is_probing = self.prober.is_running
+            has_worked = not is_probing and (self._foresight.step() or self._evaluate())
+            has_worked = has_worked or self.prober.step()
             self._spent_seconds += time.perf_counter() - started
             if has_worked:
                 return 0
@@ -94,10 +98,9 @@ class IdleWork:
     def give_way(self) -> None:
         """Call it before anything else uses the cache."""
         self._foresight.give_way()
-        if self._check:
-            self._check.give_way()
+        self.prober.give_way()
 
-    def forget(self, owner: str) -> None:
+    def forget(self, forgetting: Forgetting) -> None:
         self.give_way()
-        self._foresight.forget(owner)
-        self._scheduler.forget(owner)
+        self._foresight.forget(forgetting)
+        self._scheduler.forget(forgetting)

@@ -6,7 +6,6 @@ from collections import deque
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Logits
-from tapster.native.cache.audit import AUDITED_TOKENS, Prediction, SplicedReply
 from tapster.native.cache.changes.review import Sender
 from tapster.native.cache.entry import Purpose
 from tapster.native.cache.gallery import Gallery
@@ -22,6 +21,7 @@ from tapster.native.events import (
     Token,
     Usage,
 )
+from tapster.native.fidelity.drift import AUDITED_TOKENS
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import EngineRequest
 from tapster.native.sampling.logprobs import with_logprobs
@@ -54,6 +54,7 @@ class Job:
     ) -> None:
         """`seed` is for a request that has none. Raises `RequestError` for one that cannot run."""
         self.is_unasked = is_unasked
+        self.is_forgotten = False
         # For a guess that has time to spare.
         self.is_thorough = is_thorough
         self.request, self._context = request, context
@@ -114,7 +115,7 @@ class Job:
         request, texts = self.request, self.request.system_texts
         room = request.prompt_room(self._context)
         limit = room if request.context_limit else min(room, Sender.limit)
-        return Sender(limit, (request.memory, *(texts or ())), knows_roles=texts is not None)
+        return Sender(limit, (request.memory, *(texts or ())), texts is not None, request.edition)
 
     @property
     def cancelled(self) -> bool:
@@ -124,6 +125,11 @@ class Job:
         """Safe on any thread."""
         self._cancelled.set()
 
+    def forget(self) -> None:
+        self.is_forgotten = True
+        if self.lease:
+            self.lease.entry.may_be_written = False
+
     def stand_in_for(self, asked: "Job") -> None:
         """From now on it is that request's reply, and ends when that is cancelled."""
         self.is_unasked, self._cancelled = False, asked._cancelled
@@ -132,12 +138,9 @@ class Job:
         """`admitted` is when the job left the queue, before the cache worked on it."""
         self.lease, self._admitted = lease, admitted
         self._cache_seconds = time.perf_counter() - admitted
-        lease.entry.may_be_written = self.request.may_be_stored
-        if self._guard:
-            # A model with checkpoints would otherwise go back to the prompt at every rewind.
-            lease.rewinds = True
-        elif lease.moved_spans and not self.is_unasked:
-            lease.entry.spliced_reply = SplicedReply()
+        lease.entry.may_be_written = self.request.may_be_stored and not self.is_forgotten
+        # A model with checkpoints would otherwise go back to the prompt at every rewind.
+        lease.rewinds = self._guard is not None
         self.report_progress()
 
     def report_progress(self) -> None:
@@ -164,7 +167,7 @@ class Job:
             return "length"
         audited = self.lease.entry.spliced_reply
         if audited and self.reply_tokens < AUDITED_TOKENS:
-            audited.predictions[self.lease.goal_length] = Prediction.of(logits)
+            audited.note(self.lease.goal_length, logits)
         due = self._due_token()
         token = self._pick(logits) if due is None else self.sampler.take(due)
         self._reply.append(token)

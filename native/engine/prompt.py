@@ -12,6 +12,8 @@ from tapster.native.cache.gallery import Gallery, SeenPicture
 from tapster.native.cache.matching import WINDOW, window_hashes
 from tapster.native.errors import PromptTooLong, RequestError
 from tapster.native.libllama.vocabulary import Vocabulary
+from tapster.native.message_roles import head_of
+from tapster.native.messages import MessageCutter
 from tapster.native.picture_tokens import cells_of, ending_in, has_pictures
 from tapster.native.pictures import MARK, MOST_PICTURES
 from tapster.native.request import STEP_SHARE, EngineRequest, Piece
@@ -19,6 +21,10 @@ from tapster.native.warn_once import warn_once
 
 # For each token of context. Prose has about four.
 _CHARACTERS_TRIED = 8
+# For each token of context, how far a card is looked for. One that is longer cannot fit.
+_CHARACTERS_SEARCHED = 64
+# A first message that takes more of the room is not taken for a card.
+_MOST_OPENING_SHARE = 0.9
 # Text that is cut at any character may split otherwise for a few tokens.
 _UNSURE_TOKENS = 64
 # The tokens of each picture, by its mark.
@@ -146,23 +152,29 @@ def fit_prompt(
     """`in_steps` cuts more than it must, so that the next few prompts start at the same token."""
     pictures = _seen(request, gallery)
     marks = {seen.picture.mark: seen.tokens.tolist() for seen in pictures}
+    cutter = MessageCutter(map(vocabulary.spelling, vocabulary.endings))
     (memory,), unread_memory = _overflowing_end([request.memory], vocabulary, context, marks)
     if unread_memory:
         length = unread_memory + len(encode([memory], vocabulary, add_bos=False))
         raise PromptTooLong(length, context, "The memory alone", is_estimate=True)
-    pieces, unread = _overflowing_end(request.prompt, vocabulary, context, marks)
-    if memory and pieces and isinstance(pieces[0], str):
-        pieces = (request.memory + pieces[0], *pieces[1:])
-    elif memory:
-        pieces = (memory, *pieces)
-    encoded = encode(pieces, vocabulary, add_bos=request.add_bos, marks=marks)
-    if not encoded:
-        if vocabulary.bos is None:
-            raise RequestError("is empty, and this model has no token to start from", "prompt")
-        encoded = [vocabulary.bos]
+    encoded, unread = _encoded(request.memory, request.prompt, request, vocabulary, context, marks)
     tokens = np.array(encoded, np.int32)
-    if request.cut_overflow:
-        tokens = _cut_oldest(tokens, request, vocabulary, context, marks, in_steps=in_steps)
+    if request.cut_overflow and cells_of(tokens) > request.prompt_room(context):
+        head, rest = _apart(request, vocabulary, cutter, context, marks)
+        if unread and head != request.memory:
+            encoded, unread = _encoded(head, rest, request, vocabulary, context, marks)
+        kept = np.array(encode([head], vocabulary, add_bos=request.add_bos, marks=marks), np.int32)
+        what = "The memory" if head == request.memory else "The system prompt with the card"
+        tokens = np.array(encoded, np.int32)
+        if cells_of(kept) < request.prompt_room(context):
+            # Where the head's last token merged with the next, the merged one is history.
+            history = tokens[shared_prefix_length(kept, tokens) :]
+            history = ending_in(history, request.prompt_room(context) - cells_of(kept))
+            starts = _message_starts(history, vocabulary, cutter)
+            tokens = np.concatenate([kept, _from_a_start(history, starts, in_steps=in_steps)])
+        elif unread or cells_of(tokens) >= request.usable(context):
+            what += " and its pictures" if has_pictures(kept) else " alone"
+            raise PromptTooLong(cells_of(kept), request.usable(context), what)
     if not len(tokens) or tokens[-1] < 0:
         raise RequestError("ends in a picture, and needs some text after that", "prompt")
     if cells_of(tokens) >= context:
@@ -174,36 +186,60 @@ def fit_prompt(
     return Prompt(tokens, len(encoded) - len(tokens) + unread, pictures)
 
 
-def _cut_oldest(
-    tokens: Tokens,
+def _encoded(
+    head: str,
+    prompt: Sequence[Piece],
     request: EngineRequest,
     vocabulary: Vocabulary,
     context: int,
     marks: Marks,
-    *,
-    in_steps: bool,
-) -> Tokens:
-    room = request.prompt_room(context)
-    if cells_of(tokens) <= room:
-        return tokens
-    head = np.array(
-        encode([request.memory], vocabulary, add_bos=request.add_bos, marks=marks), np.int32
-    )
-    if cells_of(head) >= room:
-        limit = request.usable(context)
-        if cells_of(tokens) < limit:
-            return tokens
-        raise PromptTooLong(
-            cells_of(head),
-            limit,
-            "The memory with its pictures" if has_pictures(head) else "The memory alone",
-        )
-    # Where the memory's last token merged with the prompt's first, the merged one is history.
-    history = tokens[shared_prefix_length(head, tokens) :]
-    history = ending_in(history, room - cells_of(head))
+) -> tuple[list[int], int]:
+    """The tokens, and about how many after the head were left out of a huge prompt."""
+    pieces, unread = _overflowing_end(prompt, vocabulary, context, marks)
+    if head and pieces and isinstance(pieces[0], str):
+        pieces = (head + pieces[0], *pieces[1:])
+    elif head:
+        pieces = (head, *pieces)
+    if encoded := encode(pieces, vocabulary, add_bos=request.add_bos, marks=marks):
+        return encoded, unread
+    if vocabulary.bos is None:
+        raise RequestError("is empty, and this model has no token to start from", "prompt")
+    return [vocabulary.bos], 0
+
+
+def _apart(
+    request: EngineRequest,
+    vocabulary: Vocabulary,
+    cutter: MessageCutter,
+    context: int,
+    marks: Marks,
+) -> tuple[str, Sequence[Piece]]:
+    """What a cut must keep, which is the memory and any card that follows it, and the rest."""
+    first, *others = request.prompt or ("",)
+    if not isinstance(first, str):
+        return request.memory, request.prompt
+    length, is_system = head_of(first[: _CHARACTERS_SEARCHED * context], cutter)
+    head = request.memory + first[:length]
+    size = len(encode([head], vocabulary, add_bos=False, marks=marks))
+    if is_system or size < _MOST_OPENING_SHARE * request.prompt_room(context):
+        return head, (first[length:], *others)
+    return request.memory, request.prompt
+
+
+def _message_starts(history: Tokens, vocabulary: Vocabulary, cutter: MessageCutter) -> list[int]:
+    pieces = [vocabulary.piece(token) if token >= 0 else b"?" for token in history.tolist()]
+    messages = cutter.cut(b"".join(pieces).decode(errors="surrogateescape"))
+    ends = np.cumsum([len(text.encode(errors="surrogateescape")) for text in messages[:-1]])
+    return list(np.cumsum([0, *map(len, pieces)]).searchsorted(ends))
+
+
+def _from_a_start(history: Tokens, starts: Sequence[int], *, in_steps: bool) -> Tokens:
+    """Without the rest of the message that was cut through, unless that is much of the history."""
     step = int(STEP_SHARE * len(history))
+    near = [start for start in starts if start <= step]
+    first = near[0] if near else 0
     if in_steps and step > WINDOW:
         # Chosen by the text itself, so it holds even if the frontend drops old messages too.
-        first = int(window_hashes(history[: step + WINDOW]).argmin())
-        history = ending_in(history, cells_of(history[first:]))
-    return np.concatenate([head, history])
+        hashes = window_hashes(history[: step + WINDOW])
+        first = near[hashes[near].argmin()] if len(near) > 1 else int(hashes.argmin())
+    return ending_in(history, cells_of(history[first:]))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tapster.native.arrays import Logits, shared_prefix_length
+from tapster.native.backend import Forgetting
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.lease import Lease
 from tapster.native.engine.job import Job
@@ -104,13 +105,15 @@ class Scheduler:
         for job in (*self.running, *self.waiting):
             self._retire(job, error)
 
-    def forget(self, owner: str) -> None:
-        for job in [job for job in (*self.running, *self.waiting) if job.request.owner == owner]:
-            self._retire(job, "cancelled")
-        self.cache.forget(owner)
-        if self.speculator:
+    def forget(self, forgetting: Forgetting) -> None:
+        """A reply that is being written goes on, and leaves nothing in the cache."""
+        for job in (*self.running, *self.waiting):
+            if forgetting.covers(job.request.owner):
+                job.forget()
+        self.cache.forget(forgetting)
+        if self.speculator and not self.running:
             self.speculator.forget()
-        kept = [turn for turn in self.answered if turn[0].owner != owner]
+        kept = [turn for turn in self.answered if not forgetting.covers(turn[0].owner)]
         self.answered = deque(kept, _MOST_ANSWERED)
 
     def _drop_cancelled(self) -> None:
@@ -128,12 +131,12 @@ class Scheduler:
             job.events.append(outcome)
         else:
             job.finish(outcome)
-            if job.purpose == "chat":
+            if job.purpose == "chat" and not job.is_forgotten:
                 self.answered.append((job.request, job.text))
         if job.lease:
             keep = self._policy.mode(job.request) != "off" and not isinstance(outcome, EngineError)
             job.lease.entry.purpose = job.purpose
-            self.cache.close(job.lease, keep=keep)
+            self.cache.close(job.lease, keep=keep and not job.is_forgotten)
             # Whoever still holds the job must not keep blocks alive that the cache has dropped.
             job.lease = None
 
@@ -204,6 +207,8 @@ class Scheduler:
             purpose=job.purpose,
             sender=job.sender,
         )
+        if not job.is_unasked:
+            self._policy.follow(job.request, lease)
         job.begin(lease, admitted)
         return lease
 

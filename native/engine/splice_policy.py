@@ -1,8 +1,10 @@
 """Decides whether a request may be spliced, and how carefully."""
 
-from tapster.native.cache.audit import Audit
+from tapster.native.cache.lease import Lease
 from tapster.native.cache.plan import LEAST_SAVING, WIDE_SEAM, SpliceRules
 from tapster.native.events import EDITS
+from tapster.native.fidelity.audit import STOPPED, Audit
+from tapster.native.fidelity.drift import SplicedReply
 from tapster.native.request import CacheMode, EngineRequest, request_splice_ban
 
 # A shorter batch says more about the cost of a step than about the speed of reading.
@@ -34,9 +36,21 @@ class SplicePolicy:
             return "the prompts of a batch are not one chat"
         return self._audit.ban if mode == "auto" else None
 
+    def splices_cuts(self, mode: CacheMode) -> bool:
+        is_trusted = self._audit.ban is None and "dropped" not in self._audit.probed.failed_kinds
+        return self._model_ban is None and (mode == "splice" or is_trusted)
+
     def cuts_in_steps(self, request: EngineRequest) -> bool:
+        mode = self.mode(request)
         # With the cache off, a rarer cut would save nothing.
-        return self.mode(request) != "off" and bool(self.ban(request))
+        return mode != "off" and bool(self.ban(request) or not self.splices_cuts(mode))
+
+    def follow(self, request: EngineRequest, lease: Lease) -> None:
+        """Sets up the audit of a reply that somebody has asked for."""
+        if lease.moved_spans:
+            lease.entry.spliced_reply = SplicedReply(is_judged=self.mode(request) == "auto")
+        elif lease.no_splice_reason == STOPPED:
+            self._audit.record_exact_reply()
 
     def rules(self, request: EngineRequest) -> SpliceRules:
         if self.mode(request) != "auto":
@@ -44,5 +58,5 @@ class SplicePolicy:
         unnoticed = int(self._noticed_seconds * self._tokens_per_second)
         least_seam = WIDE_SEAM if self._audit.wants_wide_seams else 0
         least_saving = max(LEAST_SAVING, unnoticed)
-        barred = frozenset(EDITS)
+        barred = self._audit.probed.failed_kinds.union(EDITS)
         return SpliceRules(self.ban(request), least_saving, unnoticed, least_seam, barred=barred)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tapster.native.backend import ReportProgress
-from tapster.native.cache.audit import STOPPED, Audit
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.changes.outline import Outliner
 from tapster.native.cache.disk import Disk
 from tapster.native.cache.file_names import AUDIT_SUFFIX
 from tapster.native.cache.store import Store
 from tapster.native.errors import OutOfGpuMemory
+from tapster.native.fidelity.audit import STOPPED, Audit
 from tapster.native.libllama.breakdown import Unmeasurable
 from tapster.native.libllama.context import Context, Slice
 from tapster.native.libllama.devices import Gpu
@@ -87,7 +87,7 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     if audit.ban == STOPPED:
         log.warning("The mode auto does not splice, as %s. --clear-cache starts anew.", STOPPED)
     outliner = Outliner(vocabulary.piece, vocabulary.endings)
-    cache = Cache(reuse.pool, Store(ram, disk), placement.context, outliner)
+    cache = Cache(reuse.pool, Store(ram, disk, reuse.pool.compact), placement.context, outliner)
     template = outline.metadata("tokenizer.chat_template")
     return Loaded(
         cache, vocabulary, template, reuse.splice_ban, audit, fit, _sampling(outline), drafter

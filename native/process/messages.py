@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tapster.native.backend import ModelInfo, Status
+from tapster.native.backend import Forgetting, ModelInfo, Status
 from tapster.native.embeddings import Embedded, EmbedderSpec, EmbeddingRequest
 from tapster.native.errors import TapsterError
 from tapster.native.events import Event
+from tapster.native.fidelity.cases import Turns
 from tapster.native.memory import Fit
-from tapster.native.request import EngineRequest
+from tapster.native.request import CacheMode, EngineRequest
 from tapster.native.settings import EngineSpec, LibrarySpec, ModelSettings
 
 LENGTH = struct.Struct("<Q")
@@ -87,7 +88,17 @@ class GetStatus(Command[Status]):
 
 @dataclass(frozen=True)
 class Forget(Command[None]):
-    owner: str
+    forgetting: Forgetting
+
+
+@dataclass(frozen=True)
+class StartProbe(Command[None]):
+    turns: Turns
+
+
+@dataclass(frozen=True)
+class SplicesCuts(Command[bool]):
+    mode: CacheMode
 
 
 @dataclass(frozen=True)

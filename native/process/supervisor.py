@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tapster.native.backend import Generation, ModelInfo, ReportProgress, Status
+from tapster.native.backend import Forgetting, Generation, ModelInfo, ReportProgress, Status
 from tapster.native.errors import SHUTTING_DOWN, TapsterError, Unavailable
+from tapster.native.fidelity.cases import Turns
 from tapster.native.loading.identity import file_stamps
 from tapster.native.memory import Fit
 from tapster.native.pictures import MARK
 from tapster.native.process import messages
 from tapster.native.process.child import Child, EngineDied
-from tapster.native.request import EngineRequest
+from tapster.native.request import CacheMode, EngineRequest
 from tapster.native.settings import EngineSpec
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class LocalBackend:
         self._stamps, self._on_failure = stamps, on_failure
         self.failure: str | None = None
         self._restarts = 0
+        self._turns: Turns | None = None
         self._settled = asyncio.Event()
         self._settled.set()
         self._supervisor = asyncio.create_task(self._supervise())
@@ -90,6 +92,8 @@ class LocalBackend:
                 return
             self._restarts += 1
             self._settled.set()
+            if self._turns:
+                await self.start_probe(self._turns)
 
     def _stop(self, reason: str) -> None:
         self.failure = reason
@@ -129,10 +133,19 @@ class LocalBackend:
             status = await self._child.call(messages.GetStatus())
         return replace(status, facts=(*status.facts, ("Engine restarts", str(self._restarts))))
 
-    async def forget(self, owner: str) -> None:
+    async def splices_cuts(self, mode: CacheMode) -> bool:
+        return await (await self._running()).call(messages.SplicesCuts(mode))
+
+    async def start_probe(self, turns: Turns) -> None:
+        self._turns = turns
+        # The next engine will be told.
+        with suppress(EngineDied):
+            await self._child.call(messages.StartProbe(turns))
+
+    async def forget(self, forgetting: Forgetting) -> None:
         # An engine that has died remembers nothing.
         with suppress(EngineDied):
-            await self._child.call(messages.Forget(owner))
+            await self._child.call(messages.Forget(forgetting))
 
     async def close(self) -> None:
         self._supervisor.cancel()

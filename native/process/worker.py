@@ -146,9 +146,14 @@ class _Worker:
                 memory = f"{psutil.Process().memory_info().rss // MIB:,} MiB"
                 audit = self._engine.audit
                 facts = (*self._engine.facts, ("Engine memory", memory), ("Drift", audit.summary))
-                return Status(facts, self._engine.cached_chats(), audit.drift)
-            case messages.Forget(owner):
-                self._engine.forget(owner)
+                chats, failure = self._engine.cached_chats(), self._engine.prober.failure
+                return Status(facts, chats, audit.drift, audit.probed, failure)
+            case messages.Forget(forgetting):
+                self._engine.forget(forgetting)
+            case messages.StartProbe(turns):
+                self._engine.start_probe(turns)
+            case messages.SplicesCuts(mode):
+                return self._engine.splices_cuts(mode)
             case messages.LoadEmbedder(spec, log_level):
                 _set_log_level(log_level)
                 self._embedder = Embedder(spec)

@@ -8,6 +8,7 @@ from tapster.native.backend import TokenCounter
 from tapster.native.request import EngineRequest, Piece, request_splice_ban
 from tapster.native.warn_once import warn_once
 from tapster.presets.building.character import add_character
+from tapster.presets.building.edition import edition_of
 from tapster.presets.building.fitting import Cuts, MessageCuts, SceneCuts, fit_chat, step_characters
 from tapster.presets.building.instruct_tags import expand_placeholders, has_placeholders
 from tapster.presets.building.layering import settings_in_force
@@ -62,7 +63,10 @@ class PromptBuilder:
         cut_tokens, lore, system_texts = 0, list[LoreEntry](), None
         if request.messages:
             cuts, switches, lore = await self._lay_out(request, settings, selection)
-            rendered, cut_tokens = await fit_chat(cuts, settings, self.counter)
+            if request.may_be_cut:
+                rendered, cut_tokens = await fit_chat(cuts, settings, self.counter)
+            else:
+                rendered = await asyncio.to_thread(cuts.render, 0)
             system_texts = rendered.system_texts
             prompt = await asyncio.to_thread(
                 chat_prompt, request, settings, switches, rendered, self.template, self.counter.info
@@ -73,6 +77,8 @@ class PromptBuilder:
             prompt = _with_reasoning_markers(prompt, preset.format)
         pieces, prefix = _with_prefix(prompt, prefix)
         thinking = after_prefix(prompt.thinking, prefix)
+        setup = request.setup
+        edition = await asyncio.to_thread(edition_of, setup, preset) if setup else None
         engine_request = EngineRequest(
             **prompt.settings.for_engine(),
             prompt=pieces,
@@ -82,7 +88,9 @@ class PromptBuilder:
             score_prompt=request.echo and request.settings.logprobs is not None,
             given=request.given,
             system_texts=system_texts,
+            edition=edition,
             owner=request.owner,
+            may_be_stored=request.may_be_stored,
             is_warmup=request.is_warmup,
         )
         reply_format = replace(prompt.reply_format, rules=rules)
@@ -114,10 +122,12 @@ class PromptBuilder:
             pieces, settings = await asyncio.to_thread(
                 expand_placeholders, pieces, settings, self.template
             )
-        if (settings.context_limit or 0) > context and not settings.cut_overflow:
+        if not request.may_be_cut:
+            settings = settings.overlaid({"cut_overflow": False})
+        elif (settings.context_limit or 0) > context and not settings.cut_overflow:
             warn_once(
                 f"A frontend's context size is over Tapster's {context} tokens, so its long "
-                "prompts lose their start. Lower it there, or raise --ctx-size."
+                "prompts lose their oldest messages. Lower it there, or raise --ctx-size."
             )
             settings = settings.overlaid({"cut_overflow": True})
         switches, thinking = switches_for(settings, None), None
@@ -135,11 +145,10 @@ class PromptBuilder:
             info.cache_mode and (settings.cache_mode or info.cache_mode),
             settings.prompt_room(info.context),
         )
-        is_exact = (
-            mode and mode != "off" and (not info.can_splice or request_splice_ban(settings, mode))
-        )
         cuts = MessageCuts(messages, template)
-        if is_exact and cuts.characters(0) > room // 2:
+        if not mode or mode == "off" or cuts.characters(0) <= room // 2:
+            return cuts
+        if request_splice_ban(settings, mode) or not await self.counter.splices_cuts(mode):
             history = [message for message in messages if message.role != "system"]
             return MessageCuts(
                 messages, template, await step_characters(history, room, self.counter)

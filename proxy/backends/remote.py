@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tapster.native.backend import Generation, ModelInfo, Status
+from tapster.native.backend import Forgetting, Generation, ModelInfo, Status
 from tapster.native.errors import SHUTTING_DOWN, RequestError, TapsterError, Unavailable
-from tapster.native.request import EngineRequest
+from tapster.native.fidelity.cases import Turns
+from tapster.native.request import CacheMode, EngineRequest
 from tapster.proxy.backends.affinity import Affinity, marks_of
 from tapster.proxy.backends.generation import RemoteGeneration, prompt_text
 from tapster.proxy.backends.routing import Routing, in_order
@@ -101,7 +102,13 @@ class RemoteBackend:
             )
         )
 
-    async def forget(self, owner: str) -> None:
+    async def splices_cuts(self, mode: CacheMode) -> bool:
+        return False
+
+    async def start_probe(self, turns: Turns) -> None:
+        """Only a local model is probed."""
+
+    async def forget(self, forgetting: Forgetting) -> None:
         """Another server's cache is out of our reach."""
 
     async def close(self) -> None:

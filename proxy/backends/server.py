@@ -8,6 +8,8 @@ from contextlib import aclosing, nullcontext
 from typing import Any
 
 from tapster.native.errors import BackendError, PromptTooLong, RequestError
+from tapster.native.message_roles import from_next_message, head_of
+from tapster.native.messages import MessageCutter
 from tapster.native.request import EngineRequest
 from tapster.proxy.backends import bodies, streams
 from tapster.proxy.backends.chunks import Chunk
@@ -114,9 +116,17 @@ class RemoteServer:
         max_tokens, cut_tokens = request.max_tokens, 0
         if needs_count or may_overflow:
             whole = length = await self.count_tokens(memory + text, add_bos=request.add_bos)
+            cutter = MessageCutter([found.info.eos])
+            if request.cut_overflow and length > room:
+                head = head_of(text, cutter)
+                if head.is_system or head.length * length < room * len(text):
+                    memory, text = memory + text[: head.length], text[head.length :]
             while request.cut_overflow and length > room and text:
                 text = text[max(1, len(memory + text) * (length - room) // length) :]
+                text = from_next_message(text, cutter)
                 length = await self.count_tokens(memory + text, add_bos=request.add_bos)
+            if length < whole and not text:
+                raise PromptTooLong(length, context, "The text that a cut keeps")
             if length >= context and (found.info.tokenizes or found.kind.cuts_silently):
                 raise PromptTooLong(length, context)
             left, cut_tokens = max(1, context - length - 1), whole - length

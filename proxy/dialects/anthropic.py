@@ -7,6 +7,7 @@ from typing import Any
 from tapster.native.events import Done, Progress
 from tapster.presets.settings.aliases import optional, required
 from tapster.presets.settings.forms import Json, listed, table, text
+from tapster.proxy.dialects import figures
 from tapster.proxy.dialects.blocks import Block, BlockDialect, BlockEncoder
 from tapster.proxy.dialects.dialect import LLAMA_DEFAULTS, Dialect
 from tapster.proxy.http.errors import Problem
@@ -136,7 +137,7 @@ class _Encoder(BlockEncoder):
 
     def ended(self, done: Done) -> list[Json]:
         delta = {"type": "message_delta", "delta": _ending(done), "usage": _usage_of(done)}
-        return [delta, {"type": "message_stop"}]
+        return [delta | figures.report(done), {"type": "message_stop"}]
 
     def answer(self, done: Done) -> Json:
         return self._message(_ending(done), _usage_of(done))

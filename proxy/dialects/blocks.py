@@ -14,6 +14,7 @@ from tapster.native.events import Done, Event, Part, Progress, Text, ToolCallPie
 from tapster.presets.settings import forms
 from tapster.presets.settings.aliases import optional
 from tapster.presets.settings.forms import Json
+from tapster.proxy.dialects import figures
 from tapster.proxy.dialects.dialect import Dialect
 from tapster.proxy.dialects.open_requests import OpenRequests
 from tapster.proxy.dialects.reading import read_chat
@@ -80,7 +81,7 @@ class BlockEncoder(ABC):
     def whole(self, outcomes: list[Outcome]) -> Json:
         for part in outcomes[0].parts:
             self._take(part)
-        return self.answer(outcomes[0].done)
+        return self.answer(outcomes[0].done) | figures.report(outcomes[0].done)
 
     def _close_last(self) -> list[Json]:
         return self.closed(self.blocks[-1]) if self.blocks else []

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tapster.native.errors import PromptTooLong
-from tapster.native.events import Done, Progress, Token, Usage
+from tapster.native.events import Done, Progress, Token
 from tapster.presets.settings.forms import Json
 
 
@@ -11,7 +11,7 @@ def total(dones: list[Done]) -> Done:
     """Counts and times added up over a batch."""
     names = [name for name in vars(dones[0].usage) if name.endswith(("_tokens", "_seconds"))]
     sums: Json = {name: sum(getattr(done.usage, name) for done in dones) for name in names}
-    usage = Usage(**sums, no_splice_reason=dones[0].usage.no_splice_reason)
+    usage = replace(dones[0].usage, **sums)
     return replace(dones[0], usage=usage, cut_tokens=sum(done.cut_tokens for done in dones))
 
 
@@ -31,6 +31,7 @@ def report(done: Done) -> Json:
         "cache_moved_n": usage.moved_tokens,
         "cache_ms": 1000 * usage.cache_seconds,
         "no_splice_reason": usage.no_splice_reason,
+        "changes": {change.kind: change.tokens for change in usage.changes},
         "queue_ms": 1000 * usage.queue_seconds,
         **_phase("prompt", usage.evaluated_tokens, usage.prompt_seconds, per_prompt_token),
         **_phase(

@@ -173,9 +173,9 @@ class KoboldApi:
     async def _context(self, _: HttpRequest) -> Response:
         return JSONResponse({"value": (await self._service.latest_model()).info.context})
 
-    async def _perf(self, _: HttpRequest) -> Response:
-        service = self._service
-        last = service.history.last_done or Done("length", Usage(0), seed=-1)
+    async def _perf(self, http: HttpRequest) -> Response:
+        service, owner = self._service, self._requests.owner(http)
+        last = service.history.last_done(owner) or Done("length", Usage(0), seed=-1)
         timings = figures.report(last)["timings"]
         perf = {
             "last_process": timings["prompt_per_token_ms"],

@@ -19,6 +19,7 @@ from tapster.proxy.serving.completion import Completion
 from tapster.proxy.serving.service import Service
 
 _FINISHED_KEPT = 64
+_THIS_MACHINE = ("", "127.0.0.1", "::1", "::ffff:127.0.0.1")
 _NOTHING = Text("", ())
 
 
@@ -27,6 +28,8 @@ class _OpenRequest:
     owner: str
     address: str
     genkey: str
+    # Whether it came through Kobold's API, or asked for a genkey and so expects to be polled.
+    is_polled: bool
     completion: Completion | None = None
     aborted: bool = False
     constraint: Constraint | None = None
@@ -50,7 +53,14 @@ class OpenRequests:
         self._finished: deque[_OpenRequest] = deque(maxlen=_FINISHED_KEPT)
 
     def owner(self, http: HttpRequest) -> str:
-        return self._keys.owner(http.headers) or ""
+        """With no key, an address stands for one. All of this machine's own count as the same."""
+        if self._keys.are_required:
+            return self._keys.owner(http.headers) or ""
+        # A tunnel or a reverse proxy adds its caller's address at the end.
+        relayed = ",".join(http.headers.getlist("x-forwarded-for")).rpartition(",")[2].strip()
+        address = http.client.host if http.client else ""
+        own = "" if address in _THIS_MACHINE else f"address/{address}"
+        return f"{own}/for/{relayed}" if relayed else own
 
     async def start(self, http: HttpRequest, body: Json, batch: Batch) -> Completion:
         self._set_finished_aside()
@@ -115,15 +125,17 @@ class OpenRequests:
     def written_so_far(self, http: HttpRequest, body: Json) -> Text:
         self._set_finished_aside()
         asker = self._identify(http, body)
-        running = _matching(asker, self._open)
+        running = [request for request in _matching(asker, self._open) if request.is_polled]
         if len(running) > 1 and not asker.genkey:
             return _NOTHING
-        requests = running or _matching(asker, list(self._finished))
+        requests = running or _matching(asker, [r for r in self._finished if r.is_polled])
         return requests[-1].written if requests else _NOTHING
 
     def _identify(self, http: HttpRequest, body: Json) -> _OpenRequest:
         address = http.client.host if http.client else ""
-        return _OpenRequest(self.owner(http), address, optional(body, "genkey", forms.text, ""))
+        genkey = optional(body, "genkey", forms.text, "")
+        is_polled = bool(genkey) or http.scope["route"].path.startswith("/api/")
+        return _OpenRequest(self.owner(http), address, genkey, is_polled)
 
 
 def _kept_start(reply: str, prompt: str) -> str:

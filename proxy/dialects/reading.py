@@ -22,6 +22,12 @@ _NO_IMAGES = {"images": unsupported.EMPTY}
 _NOTHING_SET = RequestSettings()
 
 
+def _truncates(value: object) -> bool:
+    if value not in ("auto", "disabled"):
+        raise ValueError('must be "auto" or "disabled"')
+    return value == "auto"
+
+
 def _read_common(body: Json, dialect: Dialect, owner: str) -> Request:
     """All but the prompt, the messages and the tools."""
     refusals.check_unsupported(body)
@@ -35,7 +41,9 @@ def _read_common(body: Json, dialect: Dialect, owner: str) -> Request:
         constraint=read_constraint(body),
         settings=_NOTHING_SET.overlaid(dialect.defaults | values, sent_as),
         given=frozenset(values),
+        may_be_cut=optional(body, "truncation", _truncates, True),
         owner=owner,
+        may_be_stored=optional(body, "store", forms.switch, True),
     )
 
 

@@ -20,7 +20,7 @@ def last_prompt_route(history: History) -> Route:
         if not is_local or any(name in request.headers for name in _RELAYED):
             raise HttpError(403, "The last prompt is shown only on the server's own machine.")
         if history.last_prompt is None:
-            raise HttpError(404, "No prompt has come in yet.")
+            raise HttpError(404, "No prompt has come in yet, or the last one is not kept.")
         return JSONResponse({"prompt": history.last_prompt})
 
     return Route(LAST_PROMPT_PATH, endpoint)

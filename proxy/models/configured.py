@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tapster.native.backend import Backend, ModelInfo, ReportProgress
+from tapster.presets.building.probe_turns import probe_turns
 from tapster.presets.building.recognition import KOBOLD_PREFIX
 from tapster.presets.families.chat_formats.named import chat_format
 from tapster.presets.families.chat_template import ChatTemplate
@@ -79,6 +80,8 @@ class ConfiguredModel:
         backend = await self.source.open(self._report, on_failure)
         template = ChatTemplate(backend.info, sandbox, chat_format(self._entry.chat_format))
         await asyncio.to_thread(template.learn_family)
+        if backend.info.wants_probe:
+            await backend.start_probe(await asyncio.to_thread(probe_turns, template))
         defaults = recommended_settings(backend.info.sampling) | read_sampling(self._entry.defaults)
         self.loaded = self.last_loaded = LoadedModel(backend, template, defaults)
         self.problem = None

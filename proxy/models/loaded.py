@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tapster.native.backend import Backend, Generation, ModelInfo, Status
+from tapster.native.backend import Backend, Forgetting, Generation, ModelInfo, Status
 from tapster.native.request import EngineRequest
 from tapster.presets.building.builder import PreparedRequest, PromptBuilder
 from tapster.presets.building.selection import Selection
@@ -64,8 +64,8 @@ class LoadedModel:
     async def status(self) -> Status:
         return await self._backend.status()
 
-    async def forget(self, owner: str) -> None:
-        await self._backend.forget(owner)
+    async def forget(self, forgetting: Forgetting) -> None:
+        await self._backend.forget(forgetting)
 
     async def close(self) -> None:
         await self._backend.close()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
 from tapster.native.errors import OWN_FAULT, EngineError, TapsterError
 from tapster.native.events import Done, Event
@@ -98,6 +99,9 @@ class Completion:
         if isinstance(item, TapsterError):
             raise item
         return item
+
+    def forget_prompts(self) -> None:
+        self._origin = replace(self._origin, is_forgotten=True)
 
     def cancel(self) -> None:
         self._is_cancelled = True

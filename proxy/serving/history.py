@@ -6,9 +6,11 @@ import time
 from collections import deque
 from dataclasses import dataclass, replace
 
+from tapster.native.backend import Forgetting
 from tapster.native.errors import TapsterError
 from tapster.native.events import Done
 from tapster.presets.building.selection import Selection
+from tapster.proxy.serving.change_words import in_words
 from tapster.proxy.serving.metrics import Metrics
 from tapster.proxy.serving.reply import Reply
 
@@ -25,6 +27,7 @@ class Origin:
     model: str
     arrived: float
     owner: str = ""
+    is_forgotten: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,20 @@ class History:
         self.metrics = Metrics()
         self.finished = 0
         self._numbers = itertools.count()
-        self.last_done: Done | None = None
         self.last_prompt: str | None = None
         self._last_owner = ""
 
-    def note_prompt(self, prompt: str, owner: str) -> None:
+    def note_prompt(self, prompt: str | None, owner: str) -> None:
         self.last_prompt, self._last_owner = prompt, owner
 
-    def forget(self, owner: str) -> None:
-        """Its prompts go, and its figures stay."""
-        if self._last_owner == owner:
+    def last_done(self, owner: str) -> Done | None:
+        return next((r.done for r in reversed(self.recent) if r.done and r.owner == owner), None)
+
+    def forget(self, forgetting: Forgetting) -> None:
+        """Prompts go, and figures stay."""
+        if forgetting.covers(self._last_owner):
             self.last_prompt = None
-        kept = (replace(r, prompt=None) if r.owner == owner else r for r in self.recent)
+        kept = (replace(r, prompt=None) if forgetting.covers(r.owner) else r for r in self.recent)
         self.recent = deque(kept, maxlen=_KEPT)
 
     def record_refusal(
@@ -87,6 +92,7 @@ class History:
         if reply.request.is_warmup:
             return
         done = outcome if isinstance(outcome, Done) else None
+        may_be_shown = reply.request.may_be_stored and not origin.is_forgotten
         record = Record(
             number=next(self._numbers),
             time=time.time(),
@@ -96,14 +102,14 @@ class History:
             done=done,
             error=None if done else str(outcome),
             first_token_seconds=reply.first_token_at and reply.first_token_at - origin.arrived,
-            prompt=reply.prompt_text if self.keeps_prompts else None,
+            prompt=reply.prompt_text if self.keeps_prompts and may_be_shown else None,
             reason=reply.reason,
             owner=origin.owner,
         )
         self.recent.append(record)
         self.metrics.count(record.model, done, record.first_token_seconds)
         if done:
-            self.finished, self.last_done = self.finished + 1, done
+            self.finished += 1
             log.info("%s Preset: %s.", _log_line(done), reply.preset or "none")
         else:
             # A remote server's own words may quote the prompt.
@@ -120,6 +126,8 @@ def _log_line(done: Done) -> str:
     if usage.seconds_per_reply_token:
         line += f" at {1 / usage.seconds_per_reply_token:.1f} tokens/s"
     line += f" ({done.finish})."
+    if usage.changes:
+        line += f" {in_words(usage.changes, usage.evaluated_tokens)}"
     if done.cut_tokens:
         line += f" The oldest {done.cut_tokens} tokens were cut to fit."
     if usage.no_splice_reason:

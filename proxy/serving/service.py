@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tapster.native.backend import Status
+from tapster.native.backend import Forgetting, Status
 from tapster.native.cache.file_names import delete_owned
 from tapster.native.errors import RequestError, TapsterError, Unavailable
 from tapster.native.request import EngineRequest
@@ -38,7 +38,7 @@ class Service:
         self.history = History(keeps_prompts=config.show_prompts)
         self.started = time.monotonic()
         self._models = ModelManager(config, cache_folder)
-        self._cache_folder = cache_folder
+        self.cache_folder = cache_folder
         self._running: dict[Completion, asyncio.Task[None]] = {}
         self._starting = 0
 
@@ -111,7 +111,8 @@ class Service:
                     engine_request = _for_batch(prepared.request, batch, batch_id, choice)
                     generation = await model.generate(engine_request)
                     if not request.is_warmup:
-                        self.history.note_prompt(generation.prompt_text, request.owner)
+                        shown = generation.prompt_text if request.may_be_stored else None
+                        self.history.note_prompt(shown, request.owner)
                     yield Reply(prepared, generation)
             except RequestError as error:
                 if len(batch.requests) > 1:
@@ -213,17 +214,31 @@ class Service:
         for completion in [each for each in self._running if each.owner == owner]:
             completion.cancel()
             await completion.finished.wait()
-        self.history.forget(owner)
-        await self._forget_cache(owner)
-        # A model that is being unloaded can no longer be asked, and may yet write the cache out.
-        self._models.after_swap(lambda: self._forget_cache(owner))
+        await self._forget(Forgetting(owner))
 
-    async def _forget_cache(self, owner: str) -> None:
+    async def take_back(self, owner: str) -> None:
+        """After an edit. The owner's next reply is exact, and its earlier prompts are deleted."""
+        await self._forget(Forgetting(owner, keeps_prefix=True))
+
+    async def forget_all(self) -> None:
+        """Replies that are being written go on, and are not kept."""
+        await self._forget(Forgetting())
+
+    async def _forget(self, forgetting: Forgetting) -> None:
+        for completion in self._running:
+            if forgetting.covers(completion.owner):
+                completion.forget_prompts()
+        self.history.forget(forgetting)
+        await self._forget_cache(forgetting)
+        # A model that is being unloaded can no longer be asked, and may yet write the cache out.
+        self._models.after_swap(lambda: self._forget_cache(forgetting))
+
+    async def _forget_cache(self, forgetting: Forgetting) -> None:
         for model in self._models.configured:
             if model.loaded:
-                await model.loaded.forget(owner)
-        if self._cache_folder:
-            await asyncio.to_thread(delete_owned, self._cache_folder, owner)
+                await model.loaded.forget(forgetting)
+        if self.cache_folder:
+            await asyncio.to_thread(delete_owned, self.cache_folder, forgetting.owner)
 
     async def close(self) -> None:
         """Running replies end with the reason."""

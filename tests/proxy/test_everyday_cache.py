@@ -2,8 +2,8 @@
 
 import pytest
 
-from tapster.cli import check
 from tapster.cli.main import main
+from tapster.native.fidelity.cases import CASES
 from tests.support.chats import words
 from tests.support.models import smol_model
 from tests.support.server import tapster
@@ -45,9 +45,8 @@ def test_a_chat_that_cannot_splice_is_cut_in_steps(server, route, exact):
 
 def test_drift_is_shown_in_the_log_the_metrics_and_status(server):
     for lore in ("first", "second"):
-        server.post(
-            "/completion", prompt=text("card", 99) + text(lore, 80) + text("chat", 900), n_predict=4
-        )
+        prompt = text("card", 99) + text(lore, 80) + text("chat", 900)
+        server.post("/completion", prompt=prompt, n_predict=4, cache_mode="splice")
 
     until(lambda: "from the exact one" in server.log)
 
@@ -55,17 +54,21 @@ def test_drift_is_shown_in_the_log_the_metrics_and_status(server):
     assert "after 1 audits" in server.client.get("/ui/status").text
 
 
-def test_the_check_gives_a_verdict_on_a_real_model(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr("tapster.cli.check._SECONDS", 0)
-
+def test_the_check_runs_every_case_on_a_real_model_and_shows_its_answers(capsys, tmp_path):
     assert main(["check", str(smol_model()), "-c", "2048", "--data-dir", str(tmp_path)]) == 0
 
     said = capsys.readouterr().out
-    assert (
-        "of 3 answers" in said
-        and "times as fast as cold" in said
-        and "Verdict: splicing suits this model." in said
-    )
+    assert all(f"When {case.name}: " in said for case in CASES)
+    assert "Right: 'green'. Cold: 'green" in said and "times as fast as cold" in said
+    assert said.count(": passed.") >= 4
+    assert ("Verdict: splicing suits" in said) == (said.count(": passed.") == len(CASES))
+
+
+def test_the_check_gives_no_verdict_on_a_model_that_writes_gibberish(capsys, tmp_path, tiny_model):
+    assert main(["check", str(tiny_model(layers=1)), "-t", "1", "--data-dir", str(tmp_path)]) == 0
+
+    said = capsys.readouterr().out
+    assert "0 right of 0 that count" in said and "Verdict: none, as 6 of the 6 cases" in said
 
 
 def test_the_check_says_if_a_model_does_not_splice(capsys, tmp_path, tiny_model):
@@ -73,23 +76,28 @@ def test_the_check_says_if_a_model_does_not_splice(capsys, tmp_path, tiny_model)
         main(["check", str(tiny_model("recurrent")), "-t", "1", "--data-dir", str(tmp_path)]) == 0
     )
 
-    assert "Nothing was spliced" in capsys.readouterr().out
+    assert "Nothing was checked" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("agrees", "drift", "code", "verdict"),
-    [
-        (True, 0.01, 0, "splicing suits this model."),
-        (False, 0.01, 0, "splicing shows on this model."),
-        (True, 0.15, 0, "splicing shows on this model."),
-        (True, 0.3, 1, "splicing changes this model's replies too much."),
-    ],
-)
-def test_the_verdict_follows_what_was_measured(
-    capsys, tmp_path, tiny_model, monkeypatch, agrees, drift, code, verdict
-):
-    monkeypatch.setattr(check, "_run_case", lambda *_: check._Result(agrees, drift, 2, 1))
+def test_a_chat_is_cut_in_steps_once_the_audit_has_stopped_splicing(tiny_model, tmp_path):
+    def evaluated(server, name):
+        roles = ("user", "assistant")
+        messages = [{"role": roles[n % 2], "content": text((name, n), 60)} for n in range(61)]
+        answers = (
+            server.post("/v1/chat/completions", messages=messages[:count], max_tokens=1)
+            for count in range(41, 62, 2)
+        )
+        return [answer["timings"] for answer in answers][1:]
 
-    assert main(["check", str(tiny_model()), "-t", "1", "--data-dir", str(tmp_path)]) == code
+    flags = (tiny_model(layers=1), "-c", 2048, "-t", 1)
+    with tapster(tmp_path, *flags) as server:
+        until(lambda: "In its self-check" in server.log)
+        assert all(timings["cache_moved_n"] for timings in evaluated(server, "first"))
+    (record,) = tmp_path.glob("cache/*.audit")
+    record.write_text(record.read_text().replace('"usual"', '"stopped"'))
 
-    assert f"Verdict: {verdict}" in capsys.readouterr().out
+    with tapster(tmp_path, *flags) as server:
+        stopped = evaluated(server, "second")
+
+    assert not any(timings["cache_moved_n"] for timings in stopped)
+    assert sum(timings["prompt_n"] < 200 for timings in stopped) >= 5

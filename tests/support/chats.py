@@ -15,12 +15,21 @@ def words(seed: object, count: int) -> list[int]:
     return random.Random(repr(seed)).choices(range(32, 127), k=count)
 
 
+def line(seed: object, count: int) -> list[int]:
+    return [*words(seed, count - 1), ord("\n")]
+
+
 def turn(seed: object, count: int = 100) -> list[int]:
     return [IM_START, *words(seed, count - 2), IM_END]
 
 
 def chat(name: str, turns: int, first: int = 0) -> list[int]:
     return [token for number in range(first, first + turns) for token in turn((name, number))]
+
+
+def with_lore(number: int) -> list[int]:
+    """Each number has another entry of lore under the card."""
+    return line("card", 100) + line(("lore", number), 60 + 37 * number) + chat("a", 12)
 
 
 def distance_from_cold(reply: Reply, cold: Rig) -> float:

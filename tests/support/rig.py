@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from tapster.native.adapters import AdapterFile, adapters_in_force
+from tapster.native.backend import Forgetting
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.healing import Healer
 from tapster.native.engine.engine import assemble
 from tapster.native.engine.idle_work import HEAL_AFTER_SECONDS
 from tapster.native.engine.job import Job
 from tapster.native.events import Done, Text, Usage
+from tapster.native.fidelity.cases import Turns
 from tapster.native.loading.loader import load
 from tapster.native.request import EngineRequest, Sampling
 from tapster.native.settings import (
@@ -103,6 +105,8 @@ class Rig(ExitStack):
         self.cache, self.vocabulary, self.fit = loaded.cache, loaded.vocabulary, loaded.fit
         self.scheduler, self._idle_work, _ = assemble(loaded, spec, lambda: self.interrupted())
         self.context, self.audit = self.cache.pool.context, loaded.audit
+        if self.audit.ban:
+            self.probe()
         self.callback(self._idle_work.give_way)
         self.healer = Healer(self.cache, self.audit)
 
@@ -159,6 +163,7 @@ class Rig(ExitStack):
             latest,
             owner=_ASIDE,
             sequence=None,
+            file=None,
             extents=[*latest.extents],
             window=[*latest.window],
             checkpoints={**latest.checkpoints},
@@ -168,7 +173,7 @@ class Rig(ExitStack):
         """With nothing else to draw on. It leaves nothing in the cache."""
         self.cache.store.entries.append(aside)
         reply = self.complete(*arguments, owner=_ASIDE, **fields)
-        self.cache.forget(_ASIDE)
+        self.cache.forget(Forgetting(_ASIDE))
         return reply
 
     def idle_step(self) -> bool:
@@ -178,8 +183,12 @@ class Rig(ExitStack):
         while self.idle_step():
             pass
 
-    def forget(self, owner: str) -> None:
-        self._idle_work.forget(owner)
+    def forget(self, owner: str | None, *, keeps_prefix: bool = False) -> None:
+        self._idle_work.forget(Forgetting(owner, keeps_prefix))
+
+    def probe(self, turns: Turns | None = None) -> None:
+        """Lets the self-check run in idle time."""
+        self._idle_work.prober.turns = turns or Turns()
 
     def write_to_disk(self) -> None:
         while self.cache.write_next_entry():

@@ -15,6 +15,7 @@ from tapster.webui.chats.records import Figures, Line, Swipe
 INSPECTIONS_KEPT = 200
 END = 2**62
 _PAGE = 64
+_OPENING = 8
 _PLAIN_COLUMNS = ("role", "chosen", "speaker", "character", "sent", "receipt", "position")
 _LINES = """
     SELECT m.*, s.text, s.reasoning, s.figures,
@@ -102,15 +103,22 @@ class Lines:
             touch(sql, chat_id)
 
     def delete(self, chat_id: str, line: Line) -> None:
-        """The prompts that were kept for later replies go too, since they quote it."""
-        later = """
-            DELETE FROM inspections WHERE
-            (SELECT chat = ? AND position > ? FROM messages WHERE id = inspections.message)
-        """
         with self._transaction() as sql:
             sql.execute("DELETE FROM messages WHERE chat = ? AND id = ?", (chat_id, line.id))
-            sql.execute(later, (chat_id, line.position))
             touch(sql, chat_id)
+
+    def forget_prompts(self, chat_id: str, line: Line) -> None:
+        """Those that may quote the message as it was. Its own does if it was continued."""
+        query = """
+            DELETE FROM inspections WHERE (
+                SELECT chat = ? AND (position > ? OR id = ? AND instr(inspections.prompt, ?))
+                FROM messages WHERE id = inspections.message
+            )
+        """
+        with self._transaction() as sql:
+            for swipe in line.swipes:
+                opening = swipe.text.strip()[:_OPENING]
+                sql.execute(query, (chat_id, line.position, line.id, opening))
         self._database.empty_log()
 
     def save_inspection(self, line_id: int, number: int, inspection: Inspection) -> None:

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from tapster.native.chat import Role
-from tapster.native.events import Done
+from tapster.native.events import Change, Done
+from tapster.proxy.serving.change_words import in_words
 
 # all: every member answers, in turn. one: only the next does.
 TurnOrder = Literal["all", "one"]
@@ -24,6 +25,7 @@ class Figures(BaseModel):
     moved_spans: tuple[tuple[int, int], ...] = ()
     cut_tokens: int = 0
     no_splice_reason: str | None = None
+    changes: tuple[Change, ...] = ()
     finish: str = ""
 
     @classmethod
@@ -36,6 +38,10 @@ class Figures(BaseModel):
             cut_tokens=done.cut_tokens,
             finish=done.finish,
         )
+
+    @property
+    def what_changed(self) -> str:
+        return in_words(self.changes, self.evaluated_tokens) if self.changes else ""
 
     @property
     def moved(self) -> tuple[tuple[int, int], ...]:

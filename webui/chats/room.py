@@ -49,6 +49,8 @@ class Room:
         self._replying: asyncio.Task[None] | None = None
         self._warming: asyncio.Task[None] | None = None
         self._draft: str | None = None
+        self._last_draft = ""
+        self._taken_back: list[Line] = []
 
     def cast(self) -> Cast:
         return Cast.of(self._store.chat(self.chat_id), self._store, self._service.library)
@@ -74,6 +76,22 @@ class Room:
             )
             self.announce(line_id)
             return result
+
+    async def take_back(self, line_id: int, change: Callable[[Line], bool]) -> None:
+        """As `change_line`, for an edit or a deletion. `change` says whether it made one."""
+        if old := await self.change_line(line_id, lambda line: line if change(line) else None):
+            # A running reply has the old text in its prompt, and may yet store that.
+            self._taken_back += [old] * bool(self.reply)
+            await self._forget_text(old)
+
+    async def _forget_text(self, line: Line) -> None:
+        if self._warming:
+            self._warming.cancel()
+            await asyncio.wait([self._warming])
+        chat = await run_in_threadpool(self._store.chat, self.chat_id)
+        await self._service.take_back(chat.cache_owner)
+        await run_in_threadpool(self._store.lines.forget_prompts, self.chat_id, line)
+        self.warm_cache(self._last_draft)
 
     async def send(self, text: str, receipt: str = "", speaker: str = "") -> None:
         """A send that is repeated with its receipt does nothing."""
@@ -118,7 +136,7 @@ class Room:
         return [Turn("reply", character) for character in cast.next_speakers(said, latest)], None
 
     def _start(self, turns: list[Turn], last: Line | None = None) -> None:
-        self.ended, self.error, self._draft = None, "", None
+        self.ended, self.error, self._draft, self._last_draft = None, "", None, ""
         self.notice = "" if turns else "Everyone is muted. Press a name to hear from them."
         if turns:
             self.reply = RunningReply(self.chat_id, turns[0], last, self._store, self._service)
@@ -128,6 +146,9 @@ class Room:
     async def _write(self, later: list[Turn]) -> None:
         while reply := self.reply:
             await self._run(reply)
+            while self._taken_back:
+                with suppress(TapsterError):
+                    await self._forget_text(self._taken_back.pop())
             self.reply, self.ended, reply.completion = None, reply, None
             if later and not (reply.is_stopped or self.error):
                 turn = later.pop(0)
@@ -178,7 +199,7 @@ class Room:
 
     def warm_cache(self, draft: str) -> None:
         """Evaluates the chat with this draft, once the last draft is through."""
-        self._draft = draft
+        self._draft = self._last_draft = draft
         if not self.is_closed and (not self._warming or self._warming.done()):
             self._warming = asyncio.create_task(self._warm_cache())
 

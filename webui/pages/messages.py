@@ -85,22 +85,27 @@ class MessagePages(Pages):
     async def _save(self, request: Request, form: Posted) -> Response:
         view, text = await self.view(request), form.text("text")
 
-        def save(line: Line) -> None:
+        def save(line: Line) -> bool:
             number = _existing(line, request.path_params["number"])
             old, labels = line.swipes[number], {"text": "This message"}
-            if changed_fields(form.text("version"), {"text": old.text}, {"text": text}, labels):
-                # The space before a story's passage joins it to the last.
-                space = old.text.removesuffix(old.text.lstrip()) if view.chat.is_story else ""
-                swipe = replace(old, text=space + text)
-                self.store.lines.choose(view.chat.id, line.id, number, swipe)
+            if not changed_fields(form.text("version"), {"text": old.text}, {"text": text}, labels):
+                return False
+            # The space before a story's passage joins it to the last.
+            space = old.text.removesuffix(old.text.lstrip()) if view.chat.is_story else ""
+            self.store.lines.choose(view.chat.id, line.id, number, replace(old, text=space + text))
+            return True
 
-        await view.room.change_line(request.path_params["line"], save)
+        await view.room.take_back(request.path_params["line"], save)
         return await self._show(request)
 
     async def _delete(self, request: Request, _: Posted) -> Response:
         room = await self.room(request)
-        delete = partial(self.store.lines.delete, room.chat_id)
-        await room.change_line(request.path_params["line"], delete)
+
+        def delete(line: Line) -> bool:
+            self.store.lines.delete(room.chat_id, line)
+            return True
+
+        await room.take_back(request.path_params["line"], delete)
         return done()
 
     async def _swipe(self, request: Request, _: Posted) -> Response:
@@ -134,6 +139,8 @@ class MessagePages(Pages):
         room, picture_id = await self.room(request), request.path_params["picture"]
         line_id = await run_in_threadpool(self.store.pictures.delete, room.chat_id, picture_id)
         room.announce(*filter(None, [line_id]), chat=True)
+        if line_id:
+            await room.take_back(line_id, lambda _: True)
         return done()
 
 

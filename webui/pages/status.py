@@ -6,9 +6,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from tapster.native.cache.file_names import KEPT_DAYS, folder_size
 from tapster.proxy.http.errors import HttpError
 from tapster.webui.chats.records import Figures
 from tapster.webui.pages.base import Pages
+from tapster.webui.posted import Posted, form_route
 from tapster.webui.rendering import page
 
 
@@ -17,6 +19,7 @@ class StatusPages(Pages):
         return [
             Route("/ui/status", self._status),
             Route("/ui/status/prompts/{number:int}", self._prompt),
+            form_route("/ui/status/forget", self._forget),
         ]
 
     async def _status(self, request: Request) -> Response:
@@ -32,6 +35,9 @@ class StatusPages(Pages):
             "Server memory": f"{psutil.Process().memory_info().rss >> 20:,} MiB",
             "Free memory": f"{memory.available >> 20:,} of {memory.total >> 20:,} MiB",
         }
+        if service.cache_folder:
+            size = await run_in_threadpool(folder_size, service.cache_folder)
+            facts["Cache on disk"] = f"{size >> 20:,} MiB"
         template = "status_figures" if "hx-request" in request.headers else "status"
         return await run_in_threadpool(
             page,
@@ -39,8 +45,17 @@ class StatusPages(Pages):
             models=models,
             recent=recent,
             facts=facts,
+            cache_folder=service.cache_folder,
+            kept_days=KEPT_DAYS,
             url=str(request.base_url).rstrip("/"),
         )
+
+    async def _forget(self, request: Request, _: Posted) -> Response:
+        try:
+            await self.service.forget_all()
+        except OSError as error:
+            raise HttpError(500, f"The disk cache was not emptied: {error}.") from error
+        return await self._status(request)
 
     def _prompt(self, request: Request) -> Response:
         for record in list(self.service.history.recent):

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tapster.native.cache.changes.outline import Line, Outline
-from tapster.native.cache.changes.words import label_of
 from tapster.native.events import EDITS, ChangeKind
+from tapster.native.message_roles import label_of
 
 # Fewer shared phrases than this make another line, and not the same one with other words.
 ALIKE = 1 / 3
@@ -58,7 +58,8 @@ class Findings:
         self.found.append(Finding(kind, sum(line.size for line in lines), origin))
 
     def note_leaving(self, kind: ChangeKind, line: Line) -> None:
-        self.note(kind, [line], line.start)
+        # A card or a summary is measured by the text that takes its place.
+        self.note(kind, [] if kind in ("speaker", "summary") else [line], line.start)
         (self.taken_back if kind in EDITS else self.gone).append(line)
 
     @property

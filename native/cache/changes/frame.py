@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from tapster.native.cache.changes.findings import ALIKE, Findings, Side
 from tapster.native.cache.changes.lineage import Lineage
-from tapster.native.cache.changes.outline import Line, Role
+from tapster.native.cache.changes.outline import Line
 from tapster.native.cache.changes.words import Rewording, likeness, phrases, rewordings, words_of
 from tapster.native.events import ChangeKind
+from tapster.native.message_roles import Role
 
 # Lore seldom stays for this many turns. A line that has is a part of a card or a note.
 LONGEST_STAY = 8

@@ -24,6 +24,8 @@ class Lineage:
     gone: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     # Lines that a person has edited or deleted.
     taken_back: Mapping[int, None] = field(default_factory=dict)
+    # The texts of each speaker's `Edition`.
+    editions: Mapping[int, int] = field(default_factory=dict)
     # For each place where words changed, how regularly they do.
     macros: Mapping[int, int] = field(default_factory=dict)
     # For each place where messages left without a plain reason, how often they did.

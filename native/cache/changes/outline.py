@@ -1,37 +1,20 @@
 """Reads a prompt's tokens as messages and lines, in any prompt format."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tapster.native.arrays import Tokens
-from tapster.native.cache.changes.words import key_of, label_of, letters
+from tapster.native.cache.changes.words import key_of, letters
+from tapster.native.message_roles import MessageSpan, Role, read_messages
 from tapster.native.messages import REASONING, MessageCutter
 
-# An `opening` stands above the chat in a format that has no system role, and is usually the card.
-# `other` is the model, a tool, or anyone in a format that has only names.
-Role = Literal["system", "example", "summary", "reasoning", "opening", "user", "other"]
-
-_TAG = (
-    r"<[|｜][^<>\n]{1,30}>|<\w{1,30}\|>|<(?:start|end)_of_turn>|</?s>|<bos>"
-    r"|\[(?:/?INST|/?SYSTEM_PROMPT|gMASK)\]|<sop>"
-)
-_ROLE_WORD = r"(?<=>)(?:system|developer|user|assistant|model|tool|analysis|final)(?=[\n<])"
-_HEADER = re.compile(rf"(?:\s|{_TAG}|{_ROLE_WORD}|###[^\n:]{{0,60}}:)*")
-_CLOSING = re.compile(rf"(?:{_TAG})\s*\Z")
-_ROLES: tuple[tuple[Role, re.Pattern[str]], ...] = (
-    ("reasoning", re.compile(r">analysis<")),
-    ("system", re.compile(r"(?i)system|developer|### Input")),
-    ("user", re.compile(r"(?i)user|\[INST\]|### Instruction")),
-)
 _LINE = re.compile(r"\S(?:[^\n]*\S)?")
-_SENTENCE = re.compile(r"\S(?:[^\n.!?。]*[.!?。]+[\"”*]*|[^\n]*)")
 _SUMMARY = re.compile(r"(?i)\[? ?summary\b[^:\n]{0,40}:")
 _EXAMPLES = re.compile(r"(?i)\[example chat\]|<start>")
 # Two swipes seldom agree for this many letters.
@@ -58,7 +41,6 @@ class Outline:
     lines: tuple[Line, ...]
     # The token at which each message starts. The last is the one that the model writes.
     starts: tuple[int, ...]
-    roles: tuple[Role, ...]
     prompt_length: int
 
     @property
@@ -76,14 +58,6 @@ class Outline:
         return frozenset(line.key for line in self.lines)
 
 
-class _Message(NamedTuple):
-    role: Role
-    # In characters: where its header starts, and where its text starts and stops.
-    start: int
-    body: int
-    stop: int
-
-
 class Outliner:
     def __init__(self, piece: Callable[[int], bytes], endings: Iterable[int]) -> None:
         self._piece = piece
@@ -94,12 +68,7 @@ class Outliner:
         text, offsets = self._spelled(tokens)
         prompt_length = min(len(tokens), prompt_length or len(tokens))
         asked = offsets[prompt_length]
-        cut = self._cutter.cut(text[:asked])
-        starts = [0, *accumulate(map(len, cut[:-1]))]
-        if len(cut) == 1:
-            # A story has no messages, and grows and loses its start by sentences.
-            starts = [0, *[found.start() for found in _SENTENCE.finditer(text, 0, asked)][1:]]
-        messages = _messages(text, starts, is_story=len(cut) == 1)
+        messages = read_messages(text, self._cutter, asked)
         spans = list(_lines(text, messages))
         edges = np.array([span[2:] for span in spans], np.intp).reshape(-1, 2)
         firsts = np.searchsorted(offsets, edges[:, 0], "right") - 1
@@ -112,8 +81,7 @@ class Outliner:
         )
         return Outline(
             tuple(lines),
-            tuple(np.searchsorted(offsets, starts).tolist()),
-            tuple(message.role for message in messages),
+            tuple(np.searchsorted(offsets, [message.start for message in messages]).tolist()),
             prompt_length,
         )
 
@@ -127,33 +95,7 @@ class Outliner:
         return text, characters[[0, *accumulate(map(len, pieces))]].tolist()
 
 
-def _messages(text: str, starts: Sequence[int], *, is_story: bool) -> list[_Message]:
-    messages = []
-    for start, stop in zip(starts, [*starts[1:], len(text)], strict=True):
-        header = _HEADER.match(text, start, stop)
-        assert header
-        closing = _CLOSING.search(text, max(header.end(), stop - 64), stop)
-        role: Role = next((role for role, sign in _ROLES if sign.search(header[0])), "other")
-        if not header[0].strip() and text.startswith("[", header.end()) and not is_story:
-            role = "system"
-        messages.append(_Message(role, start, header.end(), closing.start() if closing else stop))
-    opening = 0 if is_story else _opening_length(text, messages)
-    return [
-        message._replace(role="opening") if n < opening and message.role != "system" else message
-        for n, message in enumerate(messages)
-    ]
-
-
-def _opening_length(text: str, messages: Sequence[_Message]) -> int:
-    """With no markup, a card's "Scenario:" looks like a message, but is no speaker's name."""
-    if any(text[message.start : message.body].strip() for message in messages[:2]):
-        return 1
-    labels = [label_of(text[message.body : message.stop]) for message in messages]
-    uses = Counter(filter(None, labels))
-    return max(1, next((n for n, label in enumerate(labels) if uses[label] > 1), 1))
-
-
-def _lines(text: str, messages: Sequence[_Message]) -> Iterator[tuple[Role, int, int, int]]:
+def _lines(text: str, messages: Sequence[MessageSpan]) -> Iterator[tuple[Role, int, int, int]]:
     """Each line's role, the number of its message, and where it starts and stops."""
     in_examples = False
     for number, (role, _, body, stop) in enumerate(messages):

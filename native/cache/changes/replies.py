@@ -4,7 +4,8 @@ import re
 from typing import Literal
 
 from tapster.native.cache.changes.findings import ALIKE
-from tapster.native.cache.changes.words import letters, likeness, phrases, without_label
+from tapster.native.cache.changes.words import letters, likeness, phrases
+from tapster.native.message_roles import without_label
 from tapster.native.messages import shared_start
 
 Fate = Literal["kept", "tidied", "extended", "edited", "replaced"]

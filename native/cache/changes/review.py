@@ -12,6 +12,7 @@ from tapster.native.cache.changes.outline import Outline
 from tapster.native.cache.changes.talk import Talk
 from tapster.native.cache.changes.words import key_of, sketch
 from tapster.native.events import Change, ChangeKind
+from tapster.native.request import Edition
 
 # The lines of a chat's first prompt were not seen to enter, so few of them are lore.
 _FIRST_STAY = LONGEST_STAY - 3
@@ -29,6 +30,7 @@ class Sender:
     system_texts: tuple[str, ...] = ()
     # Whether those are all.
     knows_roles: bool = False
+    edition: Edition | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +58,14 @@ class Review:
             framing |= {line.key for line in prompt.lines if line.role == "opening"}
         self._side = Side(prompt, framing | self._past.stays.keys())
         self._findings = self._compare(self.previous, self._past) if self.previous else Findings()
+        self._editions = {**self._past.editions, **dict(filter(None, [sender.edition]))}
+        if self.previous and self._is_outdated(self.previous):
+            self._findings.note("reworded", [], 0)
         self._lineage = self._learn()
+
+    def _is_outdated(self, version: Version) -> bool:
+        editions = version.lineage.editions.items()
+        return any(self._editions.get(speaker, texts) != texts for speaker, texts in editions)
 
     def _compare(self, version: Version, lineage: Lineage) -> Findings:
         findings = Findings()
@@ -83,7 +92,8 @@ class Review:
 
     def is_tainted(self, version: Version) -> bool:
         """Whether its moved cells may have seen text that it lacks, and that was taken back."""
-        return not version.lineage.gone.keys().isdisjoint(self._lineage.taken_back)
+        has_seen = not version.lineage.gone.keys().isdisjoint(self._lineage.taken_back)
+        return has_seen or self._is_outdated(version)
 
     def lineage(self, moved_from: Iterable[tuple[Version, int]]) -> Lineage:
         """For the prompt's own cells. `moved_from` has each source, and where its last run ends."""
@@ -115,6 +125,7 @@ class Review:
                 {k: v for k, v in gone.items() if k not in present and k not in taken_back}
             ),
             taken_back=latest(taken_back),
+            editions=self._editions,
             macros=latest(self._macros()),
             drops=latest({**past.drops, **{n: past.drops.get(n, 0) + 1 for n in findings.drops}}),
         )

@@ -16,14 +16,9 @@ from tapster.native.cache.changes.findings import ALIKE, Findings, Side
 from tapster.native.cache.changes.lineage import HABIT, Lineage
 from tapster.native.cache.changes.outline import Line
 from tapster.native.cache.changes.replies import FEWEST_LETTERS, fate_of
-from tapster.native.cache.changes.words import (
-    key_of,
-    letters,
-    likeness,
-    phrases,
-    without_label,
-)
+from tapster.native.cache.changes.words import key_of, letters, likeness, phrases
 from tapster.native.events import ChangeKind
+from tapster.native.message_roles import without_label
 
 # A frontend may count tokens otherwise, but not so badly that it drops from a context this empty.
 _FULL_SHARE = 0.5

@@ -12,7 +12,6 @@ from rapidfuzz.distance import Indel
 # A time of day is one word, and so is each letter of a script that has no spaces.
 _WORD = re.compile(r"\d\d?:\d\d(?::\d\d)?(?:\s?[AP]M)?|[\u0e00-\u0eff\u3040-\u9fff]|\w+|[^\w\s]")
 _NO_LETTERS = re.compile(r"[\W_]+")
-_LABEL = re.compile(r"([^\n:.!?\"*]{1,40}):")
 _SKETCH_SIZE = 16
 
 Words = tuple[str, ...]
@@ -33,17 +32,6 @@ def key_of(text: str) -> int:
 
 def letters(text: str) -> str:
     return _NO_LETTERS.sub("", text)
-
-
-def label_of(text: str) -> str:
-    """The name ahead of a colon, if the text starts with one."""
-    found = _LABEL.match(text)
-    return found[1].strip() if found else ""
-
-
-def without_label(text: str) -> str:
-    found = _LABEL.match(text)
-    return text[found.end() :] if found else text
 
 
 def words_of(text: str) -> Words:

@@ -76,7 +76,7 @@ def test_a_short_prefix_is_right_after_its_window_has_passed(rig, swa_full):
 
 @pytest.mark.parametrize("switched_chats", [False, True])
 def test_a_full_sliding_window_splices_and_heals(rig, switched_chats):
-    engine = rig("sliding-window", swa_full=True)
+    engine = rig("sliding-window", cache={"mode": "splice"}, swa_full=True)
     engine.complete(words("card", 200) + chat("a", 16))
     for first in range(1, 5):
         if switched_chats:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tapster.native.cache.file_names import clear_folder
+from tapster.native.cache.file_names import clear_folder, folder_size
 from tests.support.chats import NOISE, chat, distance_from_cold, turn, words
 from tests.support.fuzzing import (
     tries,
@@ -140,10 +140,11 @@ def test_another_owner_reads_nothing(rig, tmp_path):
 @given(drawn=st.data())
 def test_a_damaged_file_is_never_misread(rig, tmp_path_factory, is_cut, drawn):
     stored(rig, folder := tmp_path_factory.mktemp("cache"))
-    (path,) = folder.glob("*.kv")
+    files = sorted(folder.iterdir(), key=lambda file: (file.suffix, file.stat().st_size))
+    path = drawn.draw(st.sampled_from(range(len(files))).map(files.__getitem__))
     data = bytearray(path.read_bytes())
     # In the header, anywhere, or at the end.
-    place = drawn.draw(st.integers(0, 3999) | st.integers(0, len(data) - 1) | st.integers(-300, -1))
+    place = drawn.draw(st.integers(0, 300) | st.integers(0, len(data) - 1) | st.integers(-300, -1))
     if is_cut:
         del data[place:]
     else:
@@ -153,7 +154,7 @@ def test_a_damaged_file_is_never_misread(rig, tmp_path_factory, is_cut, drawn):
     reply = rig(folder=folder).complete(chat("a", 10), 3)
 
     assert distance_from_cold(reply, rig()) < NOISE
-    assert path.exists() == (reply.usage.cached_tokens > 0)
+    assert (reply.usage.cached_tokens, list(folder.iterdir())) == (0, [])
 
 
 def test_a_folder_that_vanishes_costs_only_the_cache(rig, tmp_path, caplog):
@@ -184,7 +185,8 @@ def test_the_disk_keeps_to_its_budget_and_the_latest_chats(rig, tmp_path):
 def test_only_the_owner_can_read_the_files(rig, tmp_path):
     stored(rig, tmp_path / "cache")
 
-    assert [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))] == [0o700, 0o600]
+    folder, *files = (path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*")))
+    assert (folder, set(files)) == (0o700, {0o600})
 
 
 def test_the_disk_can_be_switched_off_and_cleared(rig, tmp_path):
@@ -193,7 +195,8 @@ def test_the_disk_can_be_switched_off_and_cleared(rig, tmp_path):
     stored(rig, tmp_path)
     (tmp_path / "notes.txt").touch()
 
-    assert clear_folder(tmp_path) > 500_000
+    assert folder_size(tmp_path) > 500_000
+    clear_folder(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 

@@ -276,7 +276,7 @@ def test_swipes_written_ahead_have_the_models_distribution(rig, monkeypatch):
 
 
 def test_saving_and_healing_are_counted_when_a_request_gains_by_them(rig):
-    engine, history = rig(), chat("story", 8)
+    engine, history = rig(cache={"mode": "splice"}), chat("story", 8)
     engine.complete(words("lore", 50) + history)
     engine.complete(words("other lore", 60) + history)
     engine.heal()
