@@ -211,7 +211,11 @@ def _parser() -> argparse.ArgumentParser:
         "--dry-run", action="store_true", help="print where the model would go, and exit"
     )
     cache.add_argument("--heal", action=switch, help="make a spliced chat exact when idle (on)")
-    cache.add_argument("--clear-cache", action="store_true", help="empty the disk cache and exit")
+    cache.add_argument(
+        "--clear-cache",
+        action="store_true",
+        help="forget all cached chats, also in a running server",
+    )
     embeddings.add_argument("--embedding-gpu", action=switch, help="run both on the GPU (off)")
     _add_other_servers(parser)
     return parser

@@ -13,16 +13,18 @@ from tapster.native.messages import MessageCutter
 Role = Literal["system", "example", "summary", "reasoning", "opening", "user", "other"]
 
 _TAG = (
-    r"<[|｜][^<>\n]{1,30}>|<\w{1,30}\|>|<(?:start|end)_of_turn>|</?s>|<bos>"
+    r"<[|｜][^<>\n]{1,30}>|<\w{1,30}\|>|<(?:start|end)_of_\w{1,20}>|</?s>|<bos>"
     r"|\[(?:/?INST|/?SYSTEM_PROMPT|gMASK)\]|<sop>"
 )
 _ROLE_WORD = r"(?<=>)(?:system|developer|user|assistant|model|tool|analysis|final)(?=[\n<])"
-_HEADER = re.compile(rf"(?:\s|{_TAG}|{_ROLE_WORD}|###[^\n:]{{0,60}}:)*")
+_SPEAKER = r"(?<=<\|im_start\|>)[^\n<:]{1,40}(?=\n)|(?<=<\|start_header_id\|>)[^\n<]{1,40}(?=<)"
+_ROLE_LABEL = rf"\s*(?:{_TAG})?(?:System|User|Assistant|SYSTEM|USER|ASSISTANT): ?"
+_HEADER = re.compile(rf"{_ROLE_LABEL}|(?:\s|{_TAG}|{_ROLE_WORD}|{_SPEAKER}|###[^\n:]{{0,60}}:)*")
 _CLOSING = re.compile(rf"(?:{_TAG})\s*\Z")
 _ROLES: tuple[tuple[Role, re.Pattern[str]], ...] = (
     ("reasoning", re.compile(r">analysis<")),
     ("system", re.compile(r"(?i)system|developer|### Input")),
-    ("user", re.compile(r"(?i)user|\[INST\]|### Instruction")),
+    ("user", re.compile(r"(?i)user|\[INST\]|### Instruction|### Human")),
 )
 _SENTENCE = re.compile(r"\S(?:[^\n.!?。]*[.!?。]+[\"”*]*|[^\n]*)")
 _LABEL = re.compile(r"([^\n:.!?\"*]{1,40}):")
@@ -75,11 +77,13 @@ def read_messages(text: str, cutter: MessageCutter, asked: int) -> list[MessageS
 
 def _opening_length(text: str, messages: Sequence[MessageSpan]) -> int:
     """With no markup, a card's "Scenario:" looks like a message, but is no speaker's name."""
-    if any(text[message.start : message.body].strip() for message in messages[:2]):
+    headers = [text[message.start : message.body].strip() for message in messages]
+    if headers[0]:
         return 1
     labels = [label_of(text[message.body : message.stop]) for message in messages]
     uses = Counter(filter(None, labels))
-    return max(1, next((n for n, label in enumerate(labels) if uses[label] > 1), 1))
+    said = (n for n, label in enumerate(labels) if headers[n] or uses[label] > 1)
+    return max(1, next(said, 1))
 
 
 class Head(NamedTuple):

@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 
-_ROLE = r"<[|｜](?i:user|assistant|system|observation|model)[|｜]>"
+_ROLE = r"<[|｜](?i:user|assistant|system|observation|model)[|｜]>|\[(?:INST|SYSTEM_PROMPT)\]"
 # The first three end no reply, and a frontend may use the others with a model that lacks them.
 _OTHER_CLOSERS = (
     *("[/INST]", "[/SYSTEM_PROMPT]", "<|end|>"),
     *("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<turn|>"),
 )
 _HEADING = re.compile(r"(?<!\n)(?=\n+### )")
+_ROLE_LABEL = re.compile(r"(?<![\n ])(?=[\n ]+(?:SYSTEM|USER|ASSISTANT|GPT):)")
 # A line that starts with a name, or with the bracket of a note.
-_SPEAKER = re.compile(r"(?<!\n)(?=\n+(?:[^\n:.!?\"*]{1,40}:|\[))")
+_SPEAKER = re.compile(r"(?<!\n)(?=\n+(?:[^\n:.!?\"*]{1,40}:(?!\d)|\[))")
 _FEWEST_CUTS = 2
 # A message up to the end of its reasoning.
 REASONING = re.compile(
@@ -33,7 +34,7 @@ class MessageCutter:
 
     def cut(self, prompt: str) -> tuple[str, ...]:
         """The last is the cue: the start of the message that the model is to write."""
-        for pattern in (self._markup, _HEADING, _SPEAKER):
+        for pattern in (self._markup, _HEADING, _ROLE_LABEL, _SPEAKER):
             cuts = [found.end() for found in pattern.finditer(prompt)]
             if len(cuts) >= _FEWEST_CUTS:
                 break

@@ -114,10 +114,10 @@ def _segments(spec: EmbedderSpec, model: Model, tensors: set[str]) -> "Segments 
     if not (spec.reranks and kinds > 1 and _SEGMENTS in tensors and model.architecture == "bert"):
         return None
     if _POOLER not in tensors:
-        log.warning(
-            "%s lacks BERT's pooler, which llama.cpp's converter leaves out, so its scores are "
-            "not the model's. Name the model's own repository, and Tapster converts it whole.",
-            spec.path,
+        raise StartupError(
+            f"{spec.path} lacks BERT's pooler, which llama.cpp's converter leaves out, so its "
+            "scores would not be the model's. Name the model's own repository, and Tapster "
+            "converts it whole."
         )
     # Imported late, as the GGUF reader is slow to load and few models need it.
     from tapster.native.embedding.segments import Segments

@@ -1,6 +1,7 @@
 """Writes a request in another server's words, and says once what that server cannot do."""
 
 import base64
+import hashlib
 import re
 import secrets
 from typing import Any
@@ -152,8 +153,18 @@ def _converted(rule: str, value: Any, facts: RequestFacts) -> Json:
 
 def write_body(request: EngineRequest, kind: ServerKind, model: str, context: int) -> Json:
     if request.chat:
-        return _chat_body(request, request.chat, kind, model, context)
-    return _text_body(request, kind, model, context)
+        return _chat_body(request, request.chat, kind, model, context) | _privacy(request, kind)
+    return _text_body(request, kind, model, context) | _privacy(request, kind)
+
+
+def _privacy(request: EngineRequest, kind: ServerKind) -> Json:
+    fields: Json = {}
+    if kind.takes_salt and request.owner:
+        fields["cache_salt"] = hashlib.sha256(request.owner.encode()).hexdigest()
+    # What the page's user deletes could not be deleted from another server's disk.
+    if kind.takes_store and (request.edition or not request.may_be_stored):
+        fields["store"] = False
+    return fields
 
 
 def _text_body(request: EngineRequest, kind: ServerKind, model: str, context: int) -> Json:

@@ -25,6 +25,9 @@ class ServerKind(Frozen):
     continuing: dict[str, bool] | None = None
     tokenize: tuple[str, str, str, str] | None = None
     detokenize: tuple[str, str] | None = None
+    # Whether it takes `cache_salt`, which keeps callers apart in its cache, and `store`.
+    takes_salt: bool = False
+    takes_store: bool = False
     most_stops: int = 1024
     takes_ids: bool = False
     # It drops the start of a prompt that is too long, and says nothing.

@@ -1,5 +1,6 @@
 """Reads a body into requests."""
 
+import hashlib
 from dataclasses import replace
 
 from tapster.native.errors import RequestError
@@ -22,6 +23,11 @@ _NO_IMAGES = {"images": unsupported.EMPTY}
 _NOTHING_SET = RequestSettings()
 
 
+def _salted(owner: str, salt: str) -> str:
+    """A server in front of this one keeps its own callers apart by a salt."""
+    return f"{owner}/salt/{hashlib.sha256(salt.encode()).hexdigest()}" if salt else owner
+
+
 def _truncates(value: object) -> bool:
     if value not in ("auto", "disabled"):
         raise ValueError('must be "auto" or "disabled"')
@@ -42,7 +48,7 @@ def _read_common(body: Json, dialect: Dialect, owner: str) -> Request:
         settings=_NOTHING_SET.overlaid(dialect.defaults | values, sent_as),
         given=frozenset(values),
         may_be_cut=optional(body, "truncation", _truncates, True),
-        owner=owner,
+        owner=_salted(owner, optional(body, "cache_salt", forms.text, "")),
         may_be_stored=optional(body, "store", forms.switch, True),
     )
 

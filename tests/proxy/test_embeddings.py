@@ -13,6 +13,8 @@ import pytest
 from tapster.cli.flags import read_flags
 from tapster.native.errors import StartupError, TapsterError
 from tapster.proxy.api import open_model
+from tapster.proxy.models.files import bert, hub
+from tapster.proxy.models.files.convert import convert_to_gguf
 from tapster.proxy.models.files.locate import locate_model
 from tests.support.models import MODELS_DIR
 from tests.support.other_packages import llama_server_program
@@ -23,6 +25,7 @@ pytestmark = pytest.mark.slow
 
 REFERENCE = json.loads(Path(__file__).with_name("reference_embeddings.json").read_text())
 TEXTS, LONG = REFERENCE["texts"], len(REFERENCE["texts"]) - 1
+POOLER = ("cls.weight", "cls.bias")
 VECTORS = np.array(
     [np.frombuffer(base64.b64decode(row), "<f2") for row in REFERENCE["vectors as float16"]], float
 )
@@ -196,8 +199,15 @@ def test_it_relays_to_llama_server(files, tmp_path):
             front.rerank("a", ["b"])
 
 
-def test_start_up_says_when_a_model_is_of_the_wrong_kind(tiny_model, files, tmp_path):
+def test_start_up_says_when_a_model_is_of_the_wrong_kind(tiny_model, files, tmp_path, monkeypatch):
+    without_pooler = tmp_path / "reranker.gguf"
+    planned = bert.plan_tensors
+    monkeypatch.setattr(
+        bert, "plan_tensors", lambda f: [t for t in planned(f) if t.name not in POOLER]
+    )
+    convert_to_gguf(hub.fetch(REFERENCE["reranker"], None), without_pooler)
     for settings, said in [
+        ({"reranker_model": without_pooler}, "lacks BERT's pooler"),
         ({"embedding_model": files["reranker"]}, "goes after --reranker-model"),
         ({"reranker_model": files["embedder"]}, "is no reranker"),
         ({"embedding_model": tiny_model()}, "set --pooling"),

@@ -116,7 +116,7 @@ def test_a_second_tapster_on_the_folder_serves_but_leaves_the_firsts_files_alone
         with start() as second:
             ask(second, "text", STORY, max_tokens=1)
             assert "its own --data-dir" in submit(second, "/ui/you", user="X").text
-        assert "Another Tapster is using" in second.log and not list(tmp_path.glob("cache/*"))
+        assert "Another Tapster is using" in second.log and not list(tmp_path.glob("cache/*.kv"))
         assert len(chat.rows) == 1
 
 
@@ -139,8 +139,9 @@ def test_a_full_disk_at_start_up_is_not_blamed_on_llama_cpp(tiny_model, tmp_path
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a running process")
 def test_a_disk_that_takes_no_more_is_named_and_leaves_no_half_file(start, tmp_path):
     with start() as server:
-        for process in (psutil.Process(server.process.pid), *server.engines()):
-            process.rlimit(psutil.RLIMIT_FSIZE, (150_000, 150_000))
+        psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_FSIZE, (150_000, 150_000))
+        # One block of the cache is less than that.
+        server.engines()[0].rlimit(psutil.RLIMIT_FSIZE, (100_000, 100_000))
         chat = OpenChat.start(server, "pell-hartwick")
         ask(server, "text", STORY * 2, max_tokens=1)
         assert "disk has space" in submit(server, f"{chat.url}/send", text="x" * 190_000).text
@@ -151,7 +152,7 @@ def test_a_disk_that_takes_no_more_is_named_and_leaves_no_half_file(start, tmp_p
         assert len(chat.rows) == 1
 
     assert "Free some space" in server.log and server.process.returncode == 0
-    assert not [file for file in tmp_path.glob("*/*") if file.is_file()]
+    assert not [file for file in tmp_path.glob("*/*") if file.suffix != ".audit"]
 
 
 @posix_only

@@ -111,3 +111,15 @@ def test_kobolds_polling_gives_out_no_reply_of_another_api(server):
 
     assert server.post("/api/extra/generate/check")["results"][0]["text"] == own == "aaaa"
     assert server.post("/api/extra/last_logprobs")["logprobs"]["content"][0]["token"] == "a"
+
+
+def test_a_tapster_in_front_of_another_keeps_its_callers_apart_there(
+    serve, tmp_path, tmp_path_factory
+):
+    with serve() as far, tapster(tmp_path_factory.mktemp("near"), "--backend", far.url) as near:
+        relayed = ("192.0.2.1", "192.0.2.2", "192.0.2.1")
+        asked = [cached(near.client, prose("a", 8), **{"X-Forwarded-For": a}) > 0 for a in relayed]
+        near.post("/completion", prompt=prose("private", 8), n_predict=1, store=False)
+
+    assert asked == [False, False, True]
+    assert holding(tmp_path, prose("a", 8)) and not holding(tmp_path, prose("private", 8))

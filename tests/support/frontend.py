@@ -67,6 +67,7 @@ FORMATS = {
         "\n\n### Response:\n{}",
         "\n\n### Response:\n",
     ),
+    "vicuna": Format("\nSYSTEM: {}", "\nUSER: {}", "\nASSISTANT: {}", "\nASSISTANT:"),
     "names": Format("\n[{}]", "\nRobin: {}", "\nMaren: {}", "\nMaren:"),
 }
 

@@ -105,7 +105,7 @@ class Rig(ExitStack):
         self.cache, self.vocabulary, self.fit = loaded.cache, loaded.vocabulary, loaded.fit
         self.scheduler, self._idle_work, _ = assemble(loaded, spec, lambda: self.interrupted())
         self.context, self.audit = self.cache.pool.context, loaded.audit
-        if self.audit.ban:
+        if self.audit.ban and spec.cache.mode == "auto":
             self.probe()
         self.callback(self._idle_work.give_way)
         self.healer = Healer(self.cache, self.audit)

@@ -94,6 +94,7 @@ await fetch('/api/characters/create', {
     method: 'POST', headers: context.getRequestHeaders(), body: JSON.stringify(args),
 });
 await context.getCharacters();
+await until(() => !script.isChatSaving);
 await context.selectCharacterById(script.characters.findIndex(c => c.name === args.ch_name));
 """
 _IMPORT_CARD = """
@@ -133,7 +134,38 @@ const mesId = context.chat.findIndex(message => message.extra?.media?.length);
 const command = `/caption quiet=true mesId=${mesId} ${args.question}`;
 return (await context.executeSlashCommandsWithOptions(command)).pipe;
 """
-_WAIT_UNTIL_IDLE = "await until(() => !script.is_send_press && context.swipe.state() === 'none');"
+_WAIT_UNTIL_IDLE = """
+const groups = await import('/scripts/group-chats.js');
+await until(() => !(script.is_send_press || groups.is_group_generating) && context.swipe.state() === 'none');
+"""
+_EDIT_MESSAGE = """
+const message = context.chat.at(args.at);
+message.mes = args.text;
+if (message.swipes) message.swipes[message.swipe_id ?? 0] = args.text;
+await context.saveChat();
+await context.reloadCurrentChat();
+"""
+_DESCRIBE = """
+const {avatar} = script.characters.find(c => c.name === args.name), {description} = args;
+const body = JSON.stringify({avatar, description, data: {description}});
+await fetch('/api/characters/merge-attributes', {method: 'POST', headers: context.getRequestHeaders(), body});
+await script.getOneCharacter(avatar);
+"""
+_USE_LORE = """
+const lore = await import('/scripts/world-info.js'), data = {entries: {}};
+for (const fields of args.entries) Object.assign(lore.createWorldInfoEntry('Lore', data), fields);
+await lore.saveWorldInfo('Lore', data, true);
+await lore.updateWorldInfoList();
+await context.executeSlashCommandsWithOptions('/world state=on silent=true Lore');
+"""
+_START_GROUP = """
+const members = args.names.map(name => script.characters.find(c => c.name === name).avatar);
+const chat = args.names.join(), fields = {name: chat, members, chat_id: chat, chats: [chat], disabled_members: []};
+const body = JSON.stringify({...fields, activation_strategy: 1, generation_mode: 0});
+const {id} = await (await fetch('/api/groups/create', {method: 'POST', headers: context.getRequestHeaders(), body})).json();
+await context.getCharacters();
+await (await import('/scripts/group-chats.js')).openGroupById(id);
+"""
 _READ_CHAT = """
 return context.chat.map(message => ({
     name: message.name,
@@ -197,7 +229,34 @@ class Tavern:
         return self._run(_CONNECT, CONNECT_SECONDS, mode=mode, url=url.rstrip("/"), **settings)
 
     def use_chatml(self) -> None:
-        self._slash("/instruct-on | /instruct ChatML | /context ChatML")
+        self.use_format("ChatML")
+
+    def use_format(self, name: str | None) -> None:
+        """An instruct template and its context template, or with None, plain names."""
+        self._slash(
+            f"/instruct-on | /instruct {name} | /context {name}"
+            if name
+            else "/instruct-off | /context Default"
+        )
+
+    def use_lore(self, entries: list[dict[str, Any]]) -> None:
+        self._run(_USE_LORE, entries=entries)
+
+    def start_group(self, names: list[str]) -> None:
+        """Its members all answer, in this order."""
+        self._run(_START_GROUP, names=names)
+
+    def describe(self, name: str, description: str) -> None:
+        self._run(_DESCRIBE, name=name, description=description)
+
+    def edit(self, at: int, text: str) -> None:
+        self._run(_EDIT_MESSAGE, at=at, text=text)
+
+    def delete(self, at: int) -> None:
+        self._slash(f"/cut {at}")
+
+    def generate(self, kind: str) -> None:
+        self._run("await context.generate(args.kind);" + _WAIT_UNTIL_IDLE, kind=kind)
 
     def start_chat(self, name: str, description: str, greeting: str) -> None:
         """Create a character, whose name must be new, and open its chat."""
@@ -268,7 +327,7 @@ class Tavern:
             self.streamed.append(bool(body.get("stream") or body.get("streaming")))
 
 
-def _install() -> Path:
+def installed() -> Path:
     quick_suite.refuse("npm")
     command = [shutil.which("npm") or "npm", "install", f"sillytavern@{VERSION}", "--prefix"]
     prefix = made_once(
@@ -278,7 +337,7 @@ def _install() -> Path:
 
 
 def _start_server(folder: Path, stack: ExitStack) -> str:
-    package = _install()
+    package = installed()
     data, config, log = folder / "data", folder / "config.yaml", folder / "server.log"
     _write_settings(package, data / "default-user")
     config.write_text(SERVER_CONFIG)

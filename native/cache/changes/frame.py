@@ -60,8 +60,9 @@ class Frame:
             if line not in paired:
                 self._judge_left(line, is_other_speaker=bool(names))
         entered = [line for line in self._entered if line not in paired]
-        if is_latest and (not names or self._is_known_card(entered)):
-            self._find_reworded_while_away(entered)
+        if is_latest:
+            least = _LEAST_TOKENS_BETWEEN_CARDS if names else 0
+            self._find_reworded_while_away([line for line in entered if line.size >= least])
         self._note_entered(entered, "speaker" if names else "entered")
         self._note_moved()
 
@@ -130,10 +131,6 @@ class Frame:
         self._findings.note_leaving(kind, line)
         if kind in ("speaker", "left"):
             self._findings.away.append(line)
-
-    def _is_known_card(self, entered: Sequence[Line]) -> bool:
-        known = sum(line.size for line in entered if line.key in self._lineage.gone)
-        return 2 * known > sum(line.size for line in entered)
 
     def _find_reworded_while_away(self, entered: Sequence[Line]) -> None:
         lineage, present = self._lineage, self._new.outline.keys

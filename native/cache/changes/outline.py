@@ -19,6 +19,8 @@ _SUMMARY = re.compile(r"(?i)\[? ?summary\b[^:\n]{0,40}:")
 _EXAMPLES = re.compile(r"(?i)\[example chat\]|<start>")
 # Two swipes seldom agree for this many letters.
 _GIST_LETTERS = 48
+# In tokens.
+_LONGEST_NAME = 12
 
 
 class Line(NamedTuple):
@@ -52,6 +54,11 @@ class Outline:
         """The last message, without its reasoning."""
         last = self.last_message
         return [line for line in self.lines if line.message == last and line.role != "reasoning"]
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether the prompt already held some of the reply, and not just a speaker's name."""
+        return bool(self.reply) and self.prompt_length - self.reply[0].start > _LONGEST_NAME
 
     @cached_property
     def keys(self) -> frozenset[int]:

@@ -24,7 +24,10 @@ from tapster.native.message_roles import without_label
 _FULL_SHARE = 0.5
 # People repeat short messages, so only a longer line that comes again is lore.
 _LEAST_LORE_TOKENS = 16
-_TOP = 0
+# A shorter reply that is not kept was a trial, or was stopped at once.
+_LEAST_REWRITTEN_TOKENS = 40
+# The slots of the oldest message, and of the last reply.
+_TOP = _REPLY = 0
 _UNHARMED = ("kept", "tidied", "extended")
 
 
@@ -52,9 +55,10 @@ class Talk:
         self._findings.has_moved_on = any(
             self._new.talk[n].message != self._new.outline.last_message for n in tail
         )
-        # A note keeps its distance from the end, so it moves only when the chat goes on.
+        # A note keeps its distance from the end, so it moves only when the end does.
+        is_end_new = tail or self._old.outline.is_continued or not self._kept
         for line in moved:
-            self._findings.note("moved" if tail or not self._kept else "edited", [line], line.start)
+            self._findings.note("moved" if is_end_new else "edited", [line], line.start)
         tail = self._follow_reply(tail)
         self._entered = sorted(set(self._entered) - set(tail))
         self._judge_left([self._new.talk[n] for n in tail])
@@ -114,11 +118,13 @@ class Talk:
                 self._findings.note("deleted", reply, reply[0].start)
             return tail
         fate = fate_of(_text(reply), _text(message), _text(rest[len(message) :]))
+        generated = reply[-1].start + reply[-1].size - self._old.outline.prompt_length
         if fate == "replaced":
+            if message[0].message != last:
+                self._judge_replaced(reply, generated)
             return tail
         # Text that the frontend itself has sent may be only the start of a message.
-        is_generated = reply[-1].start + reply[-1].size > self._old.outline.prompt_length
-        if fate == "edited" or (fate == "extended" and is_generated):
+        if fate == "edited" or (fate == "extended" and generated > 0):
             self._findings.note("edited", message, reply[0].start)
             self._findings.taken_back += reply
         else:
@@ -126,6 +132,14 @@ class Talk:
             if fate == "tidied":
                 self._findings.note("tidied", [], reply[0].start)
         return tail[-len(rest) :]
+
+    def _judge_replaced(self, reply: list[Line], generated: int) -> None:
+        """No cell that is reused has seen it. A program may never keep a reply, or translate it."""
+        if generated >= _LEAST_REWRITTEN_TOKENS:
+            self._findings.macros.add(_REPLY)
+            if not self._lineage.are_macros([_REPLY]):
+                self._findings.note("edited", reply, reply[0].start)
+                self._findings.taken_back += reply
 
     def _judge_left(self, tail: Sequence[Line]) -> None:
         kept = [a for a, _ in self._kept]
@@ -217,7 +231,21 @@ def _aligned(old: Sequence[Line], new: Sequence[Line]) -> list[tuple[int, int]]:
         (a, b), (next_a, next_b) = pairs[number : number + 2]
         if b + 1 == next_b and old[next_a - 1].key == old[a].key:
             pairs[number] = next_a - 1, b
-    return pairs
+    return _without_trailing_notes(pairs, old, new)
+
+
+def _without_trailing_notes(
+    pairs: list[tuple[int, int]], old: Sequence[Line], new: Sequence[Line]
+) -> list[tuple[int, int]]:
+    """What seems to stay at the end, below a new reply, is a note that has moved."""
+    replies = [(a, b) for a, b in pairs if new[b].role != "user"]
+    last_old, last_new = replies[-1] if replies else (-1, -1)
+    if any(line.role != "user" for line in old[last_old + 1 :]):
+        return pairs
+    message = new[last_new].message if replies else -1
+    later = (n for n, line in enumerate(new) if line.message > message and line.role != "user")
+    reply = next(later, len(new))
+    return [(a, b) for a, b in pairs if b < reply]
 
 
 def _keys_of(frame: Sequence[Line], other: Side) -> set[int]:

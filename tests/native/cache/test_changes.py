@@ -1,5 +1,6 @@
 """Who changed a prompt: the frontend or a person? Each case runs in every prompt format."""
 
+import json
 import random
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ from tapster.native.cache.changes.review import Review, Sender, Version
 from tapster.native.events import EDITS
 from tests.support.frontend import FORMATS, Format
 from tests.support.fuzzing import tries
+from tests.support.sillytavern import installed
 
 SYLLABLES = [a + b for a in "bdfgklmnprstv" for b in "aeiou"]
 # One token for each byte.
@@ -68,6 +70,7 @@ class Chat:
     lore: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     history: list[list[str]] = field(default_factory=list)
+    depth: int = 3
     said: int = 0
 
     def __post_init__(self):
@@ -78,7 +81,8 @@ class Chat:
     def prompt(self):
         head = "\n".join([f"Write the next reply of {self.speaker}.", *self.lore, *self.card])
         messages = [getattr(self.format, role).format(text) for role, text in self.history]
-        messages[-3:-3] = map(self.format.system.format, self.notes)
+        at = len(messages) - self.depth
+        messages[at:at] = map(self.format.system.format, self.notes)
         return self.format.system.format(head) + "".join(messages) + self.format.cue
 
     def swipe(self):
@@ -168,11 +172,18 @@ def test_lore_comes_and_goes_among_the_last_messages(chat):
     assert seen == [{"entered"}, {"entered", "left"}, {"left"}, {"entered"}]
 
 
-def test_a_note_moves(chat):
-    chat.notes = [prose("note")]
-    chat.turn()
+@pytest.mark.parametrize("depth", [0, 1, 2, 4])
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_note_that_has_always_been_there_moves(form, depth):
+    chat = Chat(FORMATS[form], notes=[prose("note")], depth=depth)
 
-    assert chat.turns(10) == {"moved"}
+    assert chat.turns(10) | chat.regenerate() == {"moved"}
+    del chat.history[-4]
+    assert is_edit(chat.turn())
+    chat.history[-1][1] = reworded(chat.history[-1][1])
+    assert is_edit(chat.turn())
+    del chat.history[-2]
+    assert is_edit(chat.turn())
 
 
 def test_a_summary_is_renewed(chat):
@@ -296,6 +307,14 @@ def test_messages_that_open_alike_still_drop_out():
     assert chat.turn() == {"dropped"}
 
 
+def test_the_last_reply_is_rewritten_unless_the_frontend_never_keeps_one(chat):
+    def rewrite():
+        chat.history[-1][1] = prose(("rewritten", chat.said))
+        return chat.turn()
+
+    assert [rewrite() for _ in range(4)] == [{"edited"}] * 2 + [set()] * 2
+
+
 def test_the_last_exchange_is_deleted(chat):
     del chat.history[-2:]
 
@@ -326,6 +345,16 @@ def test_a_note_is_reworded_just_as_another_speaks(chat):
     chat.notes = [reworded(prose("note"))]
 
     assert is_edit(chat.turn())
+
+
+def test_a_card_is_reworded_while_another_speaks(chat):
+    def speak(name, change=str):
+        chat.speaker, chat.card = name, [change(f"{name} {prose(name)}")]
+        return chat.turn()
+
+    speak("Odile")
+    assert speak("Tobias") == {"speaker"}
+    assert "reworded" in speak("Odile", reworded)
 
 
 def test_a_paragraph_leaves_a_card_that_has_been_there_for_a_while(chat):
@@ -429,3 +458,42 @@ def test_any_text_can_be_judged(prompts):
         assert all(line.size > 0 and line.text.strip() for line in outline.lines)
         for version in judge.versions:
             judge.review.first_change(version, EDITS)
+
+
+@pytest.mark.slow
+def test_the_instruct_templates_that_sillytavern_ships():
+    def judged(template):
+        wrap = "\n" * template["wrap"]
+
+        def around(role):
+            role = "input" if role == "system" and template["system_same_as_user"] else role
+            prefix, suffix = template[f"{role}_sequence"], template[f"{role}_suffix"]
+            parts = (prefix + wrap if prefix else "", suffix or wrap)
+            names = {"input": "Robin", "output": "Maren", "system": "System"}
+            return "{}".join(part.replace("{{name}}", names[role]) for part in parts)
+
+        ending = template["output_suffix"].strip()
+        reply = around("output")
+        chat = Chat(
+            Format(around("system"), around("input"), reply, reply.partition("{}")[0], (ending,))
+        )
+        chat.notes, chat.lore = [prose("note")], [prose("lore")]
+        del chat.history[:2]
+        routine = chat.turns(2) | chat.regenerate()
+        chat.history[5][1] = reworded(chat.history[5][1])
+        edited = chat.turn()
+        del chat.history[-4]
+        assert is_edit(edited) and is_edit(chat.turn())
+        return not is_edit(routine)
+
+    files = (installed() / "default/content/presets/instruct").glob("*.json")
+    templates = {file.stem: json.loads(file.read_bytes()) for file in files}
+    # Tapster replaces KoboldAI's placeholders with the model's own markers.
+    marked = {n: t for n, t in templates.items() if t["input_sequence"] and n != "KoboldAI"}
+
+    assert len(marked) > 25
+    # In these a note cannot be told from a message, so lore that enters there is evaluated.
+    assert {name for name, template in marked.items() if not judged(template)} == {
+        *("Dots1", "Koala", "Llama-3-Instruct-Names", "OpenOrca-OpenChat", "Vicuna 1.1"),
+        "simple-proxy-for-tavern",
+    }

@@ -27,6 +27,10 @@ def talk(engine, frontend, turns=3, **fields):
     return [take_turn(engine, frontend, number, **fields) for number in range(turns)][-1]
 
 
+def latest_chat(engine):
+    return [entry for entry in engine.cache.store.entries if entry.purpose == "chat"][-1]
+
+
 def unknown_tokens(engine, typed):
     return len(engine.vocabulary.tokenize(f"{typed}<|im_end|>\n<|im_start|>assistant\n"))
 
@@ -80,7 +84,7 @@ def test_a_wrong_guess_costs_the_real_chat_nothing(rig, kind, chats_that_fit, tm
         engine = rig(kind, cache={"mode": "exact", "disk_mib": 0, **cache})
         last = talk(engine, Frontend(note=sentence("note")))
         engine.heal()
-        size = sum(block.size for block in engine.cache.store.chats[-1].blocks)
+        size = sum(block.size for block in latest_chat(engine).blocks)
         guessed = engine.cache.payoff.done["guessing"]
         return engine.complete(last).usage.evaluated_tokens, size / 2**20, guessed
 
@@ -155,14 +159,14 @@ def test_neither_a_guess_nor_a_draft_reaches_the_disk_or_replaces_the_chat(rig, 
     engine, frontend = rig(folder=tmp_path), Frontend(note=sentence("note"))
     talk(engine, frontend)
     engine.heal()
-    latest = engine.cache.store.chats[-1]
+    latest = latest_chat(engine)
     engine.complete(frontend.send("A secret that is never sent."), is_warmup=True)
 
     engine.write_to_disk()
 
     written = [entry.tokens.tolist() for entry in engine.cache.store.disk.entries.values()]
     assert latest.tokens.tolist() in written and not latest.superseded
-    assert all(any(c.tokens.tolist() == w for c in engine.cache.store.chats) for w in written)
+    assert written == [latest.tokens.tolist()]
     assert not any(b"secret" in bytes(token % 256 for token in tokens) for tokens in written)
 
 
