@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from bench.cache_runs import LEARNED, PEER_SETTINGS, Bench, Timed, evaluated, seconds
-from bench.overhead import planning_seconds
+from bench.overhead import planning_seconds, reviewing_seconds
 from bench.plot import plot_times
 from bench.traces import BUILT_IN, Turn, read_trace, trace_names
 from tapster.native.loading.hardware import default_threads
@@ -70,6 +70,7 @@ def run(
     notes = [
         f"- After a restart: {warm:.2f} s, against {cold:.1f} s cold ({cold / warm:.1f}x).",
         f"- Planning 32k tokens: {apart:.1f} ms for 20 chats, {related:.1f} ms for 20 versions.",
+        f"- Telling what changed in 32k tokens: {1000 * reviewing_seconds():.0f} ms.",
         f"- The longest wait for healing to give way: {1000 * wait:.0f} ms.",
     ]
     if pause:

@@ -7,9 +7,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bench.traces import chatml, read_trace
+from tapster.native.cache.changes.lineage import Lineage
+from tapster.native.cache.changes.outline import Outliner
+from tapster.native.cache.changes.review import Review, Sender, Version
 from tapster.native.cache.matching import anchors_of
 from tapster.native.cache.plan import Source, SpliceRules, Tier
 from tapster.native.cache.planner import plan_reuse
+from tests.support.models import one_layer_model
+from tests.support.rig import Rig
 
 _LONG_PROMPT = 32_000
 _STORED = 20
@@ -44,3 +50,22 @@ def planning_seconds(*, related: bool) -> float:
     prompt = np.array([*version(chat), *text(1000)][:_LONG_PROMPT], np.int32)
     assert plan_reuse(prompt, sources, SpliceRules()).reused > 0.9 * len(prompt)
     return median_seconds(lambda: plan_reuse(prompt, sources, SpliceRules()))
+
+
+def reviewing_seconds() -> float:
+    """To read a prompt of 32,000 tokens, and tell what has changed since the last turn."""
+    chance = random.Random(0)
+    words = " ".join(turn.reply for turn in read_trace("long")).split()
+    texts = (" ".join(chance.choices(words, k=74)) for _ in range(320))
+    messages = [chatml(("user", "assistant")[n % 2], text) for n, text in enumerate(texts)]
+    with Rig(one_layer_model(), ctx_size=1024) as rig:
+        outliner = Outliner(rig.vocabulary.piece, rig.vocabulary.endings)
+        old, new = (
+            np.array(rig.vocabulary.tokenize(chatml("system", "Card.") + "".join(part)), np.int32)
+            for part in (messages[:-2], messages[2:])
+        )
+        assert len(new) >= _LONG_PROMPT
+        versions = [Version(outliner.outline(old[:_LONG_PROMPT]), Lineage())]
+        return median_seconds(
+            lambda: Review(outliner.outline(new[:_LONG_PROMPT]), versions, Sender())
+        )

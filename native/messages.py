@@ -29,8 +29,11 @@ def shared_start(first: str, second: str) -> str:
 class MessageCutter:
     def __init__(self, endings: Iterable[str]) -> None:
         """`endings` spell the model's tokens that end a reply."""
-        closers = (e for e in (*endings, *_OTHER_CLOSERS) if e and not re.fullmatch(_ROLE, e))
-        self._markup = re.compile("|".join([*map(re.escape, closers), f"(?={_ROLE})"]))
+        closers = [e for e in (*endings, *_OTHER_CLOSERS) if e and not re.fullmatch(_ROLE, e)]
+        # Looking at the first character before all else makes it several times as fast.
+        firsts = re.escape("".join({"<", "[", *(closer[0] for closer in closers)}))
+        marks = "|".join([*map(re.escape, closers), f"(?={_ROLE})"])
+        self._markup = re.compile(f"(?=[{firsts}])(?:{marks})")
 
     def cut(self, prompt: str) -> tuple[str, ...]:
         """The last is the cue: the start of the message that the model is to write."""

@@ -317,6 +317,10 @@ class Cache:
         for entry in self.store.residents:
             self._save(entry)
 
+    def read_latest(self) -> bool:
+        """False if there was nothing to do."""
+        return any(map(self._chooser.read_ahead, self.store.entries[-1:]))
+
     def save_next_block(self) -> bool:
         """Saves ahead of need, so that the next request does not wait. It may leave a gap."""
         block = self.pool.block_cells

@@ -83,6 +83,12 @@ class Chooser:
         origin = review.first_change(version, rules.barred) if rules.barred else None
         return len(entry.tokens) if origin is None else max(origin, shared)
 
+    def read_ahead(self, entry: Entry) -> bool:
+        """Spares the next request the reading of this one. False if it has been read."""
+        is_unread = entry.version is None
+        self._version(entry)
+        return is_unread
+
     def _version(self, entry: Entry) -> Version:
         if entry.version is None:
             outline = self._outliner.outline(entry.tokens, entry.prompt_length)

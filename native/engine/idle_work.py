@@ -40,7 +40,7 @@ class IdleWork:
     def step(self, idle_seconds: float) -> float | None:
         """Returns the seconds until there is more to do, or None if there never will be."""
         is_pool_free = not (self._scheduler.running or self.prober.is_running)
-        if is_pool_free and self._cache.save_next_block():
+        if is_pool_free and (self._cache.read_latest() or self._cache.save_next_block()):
             return 0
         if idle_seconds < HEAL_AFTER_SECONDS:
             return HEAL_AFTER_SECONDS - idle_seconds

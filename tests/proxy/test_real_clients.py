@@ -8,6 +8,7 @@ import httpx2
 import openai
 import pytest
 
+from bench.traces import read_trace
 from tapster.proxy.models.files.locate import locate_model
 from tests.support.models import MODELS_DIR, one_layer_model, smol_model
 from tests.support.server import tapster
@@ -89,6 +90,30 @@ def tavern(tmp_path_factory):
     with Tavern(tmp_path_factory.mktemp("tavern")) as running:
         running.use_chatml()
         yield running
+
+
+@pytest.mark.parametrize("mode", ["text-koboldcpp", "chat-custom"])
+def test_what_is_edited_or_deleted_in_sillytavern_is_never_spliced(server, tavern, mode):
+    def send():
+        tavern.send(f"And then? {len(tavern.chat())}")
+        return re.findall(r"Prompt of .*", server.log)[-1]
+
+    tavern.start_chat(f"Odile of {mode}", "She keeps the inn.", "Good evening.")
+    tavern.connect(mode, server.url, context=768, response=16)
+    for turn in read_trace("long")[:12]:
+        tavern.add_message(" ".join(turn.reply.split()[:50]))
+    send()
+    tavern.add_message(" ".join(read_trace("long")[12].reply.split()))
+
+    dropped = send()
+    tavern.edit(-7, "I never said that.")
+    edited = send()
+    tavern.delete(len(tavern.chat()) - 3)
+    deleted = send()
+
+    assert " 0 moved" not in dropped and "Changes: old messages dropped out" in dropped
+    assert " 0 moved" in edited and "you edited a message" in edited
+    assert " 0 moved" in deleted and "you deleted a message" in deleted
 
 
 @pytest.mark.parametrize(

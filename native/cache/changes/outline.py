@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tapster.native.arrays import Tokens
 from tapster.native.cache.changes.words import key_of, letters
@@ -35,7 +36,7 @@ class Line(NamedTuple):
     @property
     def gist(self) -> str:
         """What stays the same when a frontend tidies the line."""
-        return letters(self.text[: 3 * _GIST_LETTERS])[:_GIST_LETTERS]
+        return letters(self.text[: 2 * _GIST_LETTERS])[:_GIST_LETTERS]
 
 
 @dataclass(frozen=True)
@@ -65,16 +66,25 @@ class Outline:
         return frozenset(line.key for line in self.lines)
 
 
+class _Pieces(dict[int, bytes]):
+    def __init__(self, piece: Callable[[int], bytes]) -> None:
+        self._piece = piece
+
+    def __missing__(self, token: int) -> bytes:
+        # A picture's tokens are made from its content, so another picture reads as other words.
+        return self.setdefault(token, self._piece(token)) if token >= 0 else b"%x " % -token
+
+
 class Outliner:
     def __init__(self, piece: Callable[[int], bytes], endings: Iterable[int]) -> None:
-        self._piece = piece
+        self._pieces = _Pieces(piece)
         self._cutter = MessageCutter(piece(token).decode(errors="replace") for token in endings)
 
     def outline(self, tokens: Tokens, prompt_length: int | None = None) -> Outline:
         """Whatever follows `prompt_length` is one reply, even if it looks like several messages."""
         text, offsets = self._spelled(tokens)
         prompt_length = min(len(tokens), prompt_length or len(tokens))
-        asked = offsets[prompt_length]
+        asked = int(offsets[prompt_length])
         messages = read_messages(text, self._cutter, asked)
         spans = list(_lines(text, messages))
         edges = np.array([span[2:] for span in spans], np.intp).reshape(-1, 2)
@@ -92,14 +102,14 @@ class Outliner:
             prompt_length,
         )
 
-    def _spelled(self, tokens: Tokens) -> tuple[str, list[int]]:
+    def _spelled(self, tokens: Tokens) -> tuple[str, NDArray[np.intp]]:
         """The text, and the character at which each token starts, followed by the text's length."""
-        # A picture's tokens are made from its content, so another picture reads as other words.
-        pieces = [self._piece(t) if t >= 0 else b"%x " % -t for t in tokens.tolist()]
+        pieces = list(map(self._pieces.__getitem__, tokens.tolist()))
         text = b"".join(pieces).decode(errors="surrogateescape")
+        offsets = np.cumsum(np.fromiter(chain([0], map(len, pieces)), np.intp))
         raw = np.frombuffer(text.encode(errors="replace"), np.uint8)
-        characters = np.concatenate([[0], np.cumsum(raw & 0xC0 != 0x80)])
-        return text, characters[[0, *accumulate(map(len, pieces))]].tolist()
+        # All but the first byte of a character count for nothing.
+        return text, offsets - np.flatnonzero(raw & 0xC0 == 0x80).searchsorted(offsets)
 
 
 def _lines(text: str, messages: Sequence[MessageSpan]) -> Iterator[tuple[Role, int, int, int]]:

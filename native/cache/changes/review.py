@@ -18,6 +18,7 @@ from tapster.native.request import Edition
 _FIRST_STAY = LONGEST_STAY - 3
 # A macro that gives the same words twice in a row is still a macro.
 _MOST_MACRO_SCORE = HABIT + 2
+_LATE_LINES = 64
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,13 @@ class Version:
     lineage: Lineage
 
     @cached_property
-    def side(self) -> Side:
-        return Side(self.outline, self.lineage.stays)
+    def talk(self) -> frozenset[int]:
+        lines = Side(self.outline, self.lineage.stays).talk
+        return frozenset(line.key for line in lines if line.size >= LEAST_TELLING_TOKENS)
 
     @cached_property
-    def gists(self) -> frozenset[str]:
-        return frozenset(line.gist for line in self.side.talk)
+    def reply_gists(self) -> frozenset[str]:
+        return frozenset(line.gist for line in self.outline.reply)
 
 
 class Review:
@@ -142,17 +144,20 @@ class Review:
 def _previous(prompt: Outline, asked: Sequence[Version]) -> Version | None:
     """Of the versions that hold much of the prompt's conversation, the one that gets furthest."""
     talk = [
-        (line.gist, line.size)
+        line
         for line in prompt.lines
         if line.role in ("user", "other") and line.size >= LEAST_TELLING_TOKENS
     ]
-    shared = [[n for n, (gist, _) in enumerate(talk) if gist in each.gists] for each in asked]
-    sizes = [sum(talk[n][1] for n in numbers) for numbers in shared]
-    # A side request may quote one message of a chat, and is no version of it.
-    sizes = [
-        size * (4 * size >= sum(line.size for line in each.side.talk))
-        for size, each in zip(sizes, asked, strict=True)
-    ]
-    most = max(sizes, default=0)
-    alike = [n for n, size in enumerate(sizes) if size and 2 * size >= most]
-    return asked[max(alike, key=lambda n: shared[n][-1])] if alike else None
+    places = {line.key: line.start for line in talk}
+    # A reply may have been tidied since.
+    late = {line.gist: line.start for line in talk[-_LATE_LINES:]}
+    reach: dict[Version, tuple[int, int]] = {}
+    for version in asked:
+        shared = {*map(places.__getitem__, version.talk & places.keys())}
+        shared |= {late[gist] for gist in version.reply_gists if gist in late}
+        # A side request may quote one message of a chat, and is no version of it.
+        if shared and 4 * len(shared) >= len(version.talk):
+            reach[version] = len(shared), max(shared)
+    most = max((count for count, _ in reach.values()), default=0)
+    alike = (version for version, (count, _) in reach.items() if 2 * count >= most)
+    return max(alike, key=lambda version: reach[version][1], default=None)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator
-from hashlib import blake2b
 from itertools import pairwise
 from typing import NamedTuple
 from zlib import crc32
@@ -26,8 +25,8 @@ class Rewording(NamedTuple):
 
 def key_of(text: str) -> int:
     """The same in every process, since the disk cache stores it."""
-    spaced = " ".join(text.split()).encode(errors="replace")
-    return int.from_bytes(blake2b(spaced, digest_size=6).digest())
+    raw = text.strip().encode(errors="replace")
+    return len(raw) << 32 | crc32(raw)
 
 
 def letters(text: str) -> str:
