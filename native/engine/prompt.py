@@ -152,7 +152,6 @@ def fit_prompt(
     """`in_steps` cuts more than it must, so that the next few prompts start at the same token."""
     pictures = _seen(request, gallery)
     marks = {seen.picture.mark: seen.tokens.tolist() for seen in pictures}
-    cutter = MessageCutter(map(vocabulary.spelling, vocabulary.endings))
     (memory,), unread_memory = _overflowing_end([request.memory], vocabulary, context, marks)
     if unread_memory:
         length = unread_memory + len(encode([memory], vocabulary, add_bos=False))
@@ -160,6 +159,7 @@ def fit_prompt(
     encoded, unread = _encoded(request.memory, request.prompt, request, vocabulary, context, marks)
     tokens = np.array(encoded, np.int32)
     if request.cut_overflow and cells_of(tokens) > request.prompt_room(context):
+        cutter = MessageCutter(map(vocabulary.spelling, vocabulary.endings))
         head, rest = _apart(request, vocabulary, cutter, context, marks)
         if unread and head != request.memory:
             encoded, unread = _encoded(head, rest, request, vocabulary, context, marks)

@@ -28,7 +28,7 @@ def in_words(changes: Sequence[Change], evaluated_tokens: int) -> str:
     edit = next((kind for kind in EDITS if kind in sizes), None)
     costs = {edit: evaluated_tokens} if edit else {kind: sizes.get(kind) for kind in _SIZED}
     parts = [
-        f"{words}: {costs[kind]:,} tokens" if costs.get(kind) else words
+        f"{words}: {costs[kind]:,} token{'s' * (costs[kind] != 1)}" if costs.get(kind) else words
         for kind, words in _WORDS.items()
         if kind in sizes
     ]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.native.cache.test_changes import prose
 from tests.support.frontend import FORMATS
+from tests.support.prose import prose
 from tests.support.server import events, tapster
 
 CARD = f"{prose('card', 3)}\n{prose('scenario')}"

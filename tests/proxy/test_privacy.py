@@ -6,7 +6,7 @@ import sys
 import httpx2
 import pytest
 
-from tests.native.cache.test_changes import prose
+from tests.support.prose import prose
 from tests.support.server import tapster
 from tests.support.site import submit
 

@@ -8,9 +8,9 @@ import httpx2
 import openai
 import pytest
 
-from bench.traces import read_trace
 from tapster.proxy.models.files.locate import locate_model
 from tests.support.models import MODELS_DIR, one_layer_model, smol_model
+from tests.support.prose import prose
 from tests.support.server import tapster
 from tests.support.sillytavern import MODES, Tavern, missing_tools
 from tests.support.site import idle_work
@@ -100,10 +100,10 @@ def test_what_is_edited_or_deleted_in_sillytavern_is_never_spliced(server, taver
 
     tavern.start_chat(f"Odile of {mode}", "She keeps the inn.", "Good evening.")
     tavern.connect(mode, server.url, context=768, response=16)
-    for turn in read_trace("long")[:12]:
-        tavern.add_message(" ".join(turn.reply.split()[:50]))
+    for number in range(12):
+        tavern.add_message(prose((mode, number), 3))
     send()
-    tavern.add_message(" ".join(read_trace("long")[12].reply.split()))
+    tavern.add_message(prose(mode, 5))
 
     dropped = send()
     tavern.edit(-7, "I never said that.")

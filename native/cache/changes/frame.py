@@ -5,6 +5,7 @@ words, a person has changed it, unless that is the next speaker's name or happen
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from tapster.native.cache.changes.findings import ALIKE, Findings, Side
@@ -16,8 +17,11 @@ from tapster.native.message_roles import Role
 
 # Lore seldom stays for this many turns. A line that has is a part of a card or a note.
 LONGEST_STAY = 8
-# Two cards that were written to one pattern share short lines such as "Age: 30" all but wholly.
-_ALIKE_BETWEEN_CARDS, _LEAST_TOKENS_BETWEEN_CARDS = 0.6, 12
+# Cards and entries that were written to one pattern share short lines such as "Age: 30" all but
+# wholly. So where one takes another's place, only long lines that are this alike count.
+_ALIKE_IN_A_PATTERN, _LONG_LINE_WORDS = 0.6, 8
+# So many changed lines in a row, with at most one other between two of them, are a whole entry.
+_BLOCK_LINES = 3
 # A sketch is a small sample, and is compared with many.
 _ALIKE_SKETCH = 0.6
 # Bounds the work on a prompt that has little in common with the stored one.
@@ -51,8 +55,7 @@ class Frame:
             return
         pairs = self._pairs()
         names = self._swapped_names(pairs)
-        if names:
-            pairs = [pair for pair in pairs if self._is_more_than_a_pattern(pair)]
+        pairs = [pair for pair in pairs if not self._is_only_a_pattern(pair, names)]
         for pair in pairs:
             self._findings.note_leaving(self._kind_of(pair, names), pair.old)
         paired = {line for pair in pairs for line in (pair.old, pair.new)}
@@ -61,8 +64,11 @@ class Frame:
                 self._judge_left(line, is_other_speaker=bool(names))
         entered = [line for line in self._entered if line not in paired]
         if is_latest:
-            least = _LEAST_TOKENS_BETWEEN_CARDS if names else 0
-            self._find_reworded_while_away([line for line in entered if line.size >= least])
+            unknown = [line for line in entered if line.key not in self._lineage.stays]
+            in_blocks = set(unknown) if names else _in_blocks(unknown, self._new.frame)
+            self._find_reworded_while_away(
+                [line for line in unknown if _is_long(line) or line not in in_blocks]
+            )
         self._note_entered(entered, "speaker" if names else "entered")
         self._note_moved()
 
@@ -106,10 +112,20 @@ class Frame:
                 return {*was, *now}
         return set()
 
-    def _is_more_than_a_pattern(self, pair: _Pair) -> bool:
-        is_long = pair.old.size >= _LEAST_TOKENS_BETWEEN_CARDS
-        is_new = pair.new.key not in self._lineage.taken_back
-        return is_long and is_new and pair.likeness >= _ALIKE_BETWEEN_CARDS
+    def _is_only_a_pattern(self, pair: _Pair, names: set[str]) -> bool:
+        """Whether the two are lines of different cards, entries or reasonings that look alike."""
+        left, entered = self._blocks
+        is_swap = (
+            names or pair.old.role == "reasoning" or (pair.old in left and pair.new in entered)
+        )
+        if not is_swap or all(_is_renaming(each, names) for each in pair.rewordings):
+            return False
+        is_alike = _is_long(pair.old) and pair.likeness >= _ALIKE_IN_A_PATTERN
+        return not is_alike or pair.new.key in self._lineage.taken_back
+
+    @cached_property
+    def _blocks(self) -> tuple[set[Line], set[Line]]:
+        return _in_blocks(self._left, self._old.frame), _in_blocks(self._entered, self._new.frame)
 
     def _kind_of(self, pair: _Pair, names: set[str]) -> ChangeKind:
         if pair.old.key in self._lineage.taken_back:
@@ -136,7 +152,7 @@ class Frame:
         lineage, present = self._lineage, self._new.outline.keys
         away = [(key, words) for key, words in lineage.gone.items() if words and key not in present]
         for line in entered:
-            if line.key in lineage.stays or line.role in _LEAVING:
+            if line.role in _LEAVING:
                 continue
             own = phrases(line.text)
             if keys := [key for key, words in away if likeness(words, own) >= _ALIKE_SKETCH]:
@@ -162,6 +178,20 @@ class Frame:
             was, now = old[line.key], new.get(line.key)
             if was in self._new.outline.keys and now not in (None, was):
                 self._findings.note("moved", [line], line.start)
+
+
+def _is_long(line: Line) -> bool:
+    return len(phrases(line.text)) > _LONG_LINE_WORDS
+
+
+def _in_blocks(changed: Sequence[Line], frame: Sequence[Line]) -> set[Line]:
+    wanted, blocks, last = set(changed), list[list[Line]](), -_BLOCK_LINES
+    for number, line in enumerate(frame):
+        if line in wanted:
+            blocks += [[]] if number - last > 2 else []
+            blocks[-1].append(line)
+            last = number
+    return {line for block in blocks if len(block) >= _BLOCK_LINES for line in block}
 
 
 def _is_renaming(rewording: Rewording, names: set[str]) -> bool:

@@ -15,24 +15,11 @@ from tapster.native.cache.changes.review import Review, Sender, Version
 from tapster.native.events import EDITS
 from tests.support.frontend import FORMATS, Format
 from tests.support.fuzzing import tries
+from tests.support.prose import prose, reworded
 from tests.support.sillytavern import installed
 
-SYLLABLES = [a + b for a in "bdfgklmnprstv" for b in "aeiou"]
 # One token for each byte.
 FULL = Sender(limit=1000)
-
-
-def prose(seed, sentences=2):
-    chance = random.Random(repr(seed))
-    words = ("".join(chance.choices(SYLLABLES, k=2)) for _ in iter(int, 1))
-    return " ".join(
-        " ".join(next(words) for _ in range(7)).capitalize() + "." for _ in range(sentences)
-    )
-
-
-def reworded(text, word="changed"):
-    words = text.split(" ")
-    return " ".join([*words[:3], word, *words[4:]])
 
 
 class Judge:
@@ -161,6 +148,25 @@ def test_lore_comes_and_goes(chat):
         seen.append(chat.turn())
 
     assert seen == [{"entered"}, {"entered"}, {"entered", "left"}, {"left"}, {"entered"}]
+
+
+def test_lore_that_is_written_to_one_pattern_comes_and_goes_and_is_edited():
+    chat, chance = Chat(FORMATS["chatml"]), random.Random(0)
+    entries = [
+        f"Name: {name}\nGender: {'fe' * (n % 2)}male\nAge: {20 + n}\nHair: long {name}\n{prose(name)}"
+        for n, name in enumerate(["Bram", "Tilda", "Corwin", "Hanne", "Pell", "Edda"])
+    ]
+    for _ in range(30):
+        chat.lore = sorted(chance.sample(entries, chance.randrange(3)))
+        assert not is_edit(chat.turn())
+    chat.lore = entries[:1]
+    chat.turn()
+    chat.lore = [entries[0].replace("Age: 20", "Age: 70")]
+    assert is_edit(chat.turn())
+    chat.lore = []
+    chat.turn()
+    chat.lore = [entries[1].replace("long", "long wet")]
+    assert is_edit(chat.turn())
 
 
 def test_lore_comes_and_goes_among_the_last_messages(chat):

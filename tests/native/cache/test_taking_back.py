@@ -7,10 +7,10 @@ import pytest
 
 from tapster.native.cache.chooser import EDITED
 from tapster.native.cache.file_names import delete_expired, folder_size
-from tests.native.cache.test_changes import prose, reworded
 from tests.native.fidelity.test_audit import probe
 from tests.support.chats import NOISE, distance_from_cold
 from tests.support.frontend import Frontend
+from tests.support.prose import prose, reworded
 from tests.support.tiny_models import KINDS
 
 SPLICING = [kind for kind in KINDS if kind not in ("recurrent", "absolute")]
