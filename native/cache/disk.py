@@ -1,4 +1,7 @@
-"""The disk tier: one folder of entries for all models, under one budget."""
+"""The disk tier: one folder of entries for all models, under one budget.
+
+A thread of its own writes the files in order, and the engine's thread never waits for it.
+"""
 
 import logging
 import os
@@ -28,6 +31,8 @@ log = logging.getLogger(__name__)
 SHORTEST_ENTRY = 128
 # Every entry is a candidate in every plan.
 _MOST_ENTRIES = 256
+# Chats that leave RAM faster than a disk takes them would pile up, so past this they are dropped.
+_MOST_UNWRITTEN_BYTES = 2**30
 
 
 class _Stored(NamedTuple):
@@ -43,6 +48,7 @@ class Disk:
         self._folder, self._fingerprint, self._budget = folder, fingerprint, budget
         self._writer = ThreadPoolExecutor(1, "tapster-disk")
         self._writing: Future[None] | None = None
+        self._unwritten: dict[Path, Block] = {}
         self._stored: dict[Path, _Stored] = {}
         self._copies: WeakKeyDictionary[Block, Path] = WeakKeyDictionary()
         # This model's.
@@ -68,7 +74,7 @@ class Disk:
         self._stored[path] = _Stored(self._sizes(path, header, size), last_used)
         if header.fingerprint == self._fingerprint:
             blocks = {
-                name: DiskBlock(self._folder / name, size, self._writing, self._copies)
+                name: DiskBlock(self._folder / name, size, self._unwritten, self._copies)
                 for name, size in header.block_sizes.items()
             }
             self.entries[path] = entry = disk_file.entry_of(header, blocks)
@@ -88,14 +94,17 @@ class Disk:
         It can be planned with at once.
         """
         entry.written_to_disk = True
-        if len(entry.tokens) < SHORTEST_ENTRY:
+        backlog = sum(block.size for block in list(self._unwritten.values()))
+        if len(entry.tokens) < SHORTEST_ENTRY or backlog > _MOST_UNWRITTEN_BYTES:
             return
-        # One write at a time, or evicted entries would pile up in RAM.
-        self.finish_writing()
         self.delete_expired()
         files = self._files
         paths = {block: self._copies.get(block) for block in entry.blocks}
-        held = {block: path for block, path in paths.items() if path in files and path.exists()}
+        held = {
+            block: path
+            for block, path in paths.items()
+            if path in files and (path in self._unwritten or path.exists())
+        }
         new = {block: self._new_path(entry, BLOCK_SUFFIX) for block in paths.keys() - held}
         path, header = (
             self._new_path(entry, SUFFIX),
@@ -105,10 +114,11 @@ class Disk:
         sizes = self._sizes(path, header, len(text) + CHECKSUM_BYTES)
         self.supersede(entry)
         if sum(sizes.values()) > self._budget or not self._make_room(sizes, entry.last_used):
-            _unlink(set(held.values()) - self._files.keys())
+            self._unlink(set(held.values()) - self._files.keys())
             return
         self._copies.update(new)
-        self._writing = self._writer.submit(_write_or_warn, path, text, new, sizes, entry.last_used)
+        self._unwritten |= {file: block for block, file in new.items()}
+        self._writing = self._writer.submit(self._write, path, text, new, sizes, entry.last_used)
         self._list(path, header, sizes[path], entry.last_used)
         entry.file = path
 
@@ -140,8 +150,7 @@ class Disk:
             self.delete(path)
 
     def forget(self, owner: str | None) -> None:
-        """With no owner, everyone's."""
-        self.finish_writing()
+        """With no owner, everyone's. The files have gone once the writing has finished."""
         for path in list(self._stored):
             if owner is None or (path in self.entries and self.entries[path].owner == owner):
                 self.delete(path)
@@ -155,9 +164,34 @@ class Disk:
         """With the blocks that no other entry has."""
         self.entries.pop(path, None)
         files = self._stored.pop(path).sizes
-        _unlink(files.keys() - self._files.keys() - set(spared))
+        self._unlink(files.keys() - self._files.keys() - set(spared))
+
+    def _unlink(self, paths: Collection[Path]) -> None:
+        if self.is_writing:
+            self._writing = self._writer.submit(_unlink, paths)
+        else:
+            _unlink(paths)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def _write(
+        self,
+        path: Path,
+        header: bytes,
+        new: Mapping[Block, Path],
+        files: Collection[Path],
+        last_used: int,
+    ) -> None:
+        try:
+            _write_or_warn(path, header, new, files, last_used)
+        finally:
+            for file in new.values():
+                del self._unwritten[file]
 
     def finish_writing(self) -> None:
+        """Safe on any thread."""
         if self._writing:
             wait([self._writing])
 

@@ -6,7 +6,6 @@ Each file starts with a checksum of its name and its content.
 import os
 import zlib
 from collections.abc import Mapping
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -52,13 +51,14 @@ class Header(BaseModel):
 class DiskBlock:
     path: Path
     size: int
-    writing: Future[None] | None
+    # The blocks that are still waiting to be written, by their files.
+    unwritten: Mapping[Path, Block]
     # For each block in RAM that a file holds, its file. Such a block is not written again.
     copies: WeakKeyDictionary[Block, Path]
 
     def load(self) -> RamBlock:
-        if self.writing:
-            wait([self.writing])
+        if waiting := self.unwritten.get(self.path):
+            return waiting.load()
         block = RamBlock(_read(self.path))
         self.copies[block] = self.path
         return block

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from tapster.native.arrays import shared_prefix_length
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.entry import Entry
+from tapster.native.cache.matching import WindowIndex
 from tapster.native.cache.planner import LATE_SEAM
 from tapster.native.fidelity.audit import Audit
 
 # Enough for a group's speakers, and a side request or two.
 _MOST_CHATS = 6
+_SAME_CHAT_SHARE = 0.5
 
 
 class Healer:
@@ -70,7 +72,9 @@ class Healer:
 
 
 def _goes_the_same_way(later: Entry, entry: Entry) -> bool:
-    """Whether they agree up to the first moved run, as two turns of one speaker do."""
-    return later.is_like(entry.owner, entry.adapters) and (
-        shared_prefix_length(later.tokens, entry.tokens) + LATE_SEAM >= entry.first_moved
+    """Whether one chat's two versions agree up to the first moved run, as one speaker's do."""
+    return (
+        later.is_like(entry.owner, entry.adapters)
+        and shared_prefix_length(later.tokens, entry.tokens) + LATE_SEAM >= entry.first_moved
+        and WindowIndex(later.tokens).share_found(entry.anchors) >= _SAME_CHAT_SHARE
     )

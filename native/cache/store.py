@@ -96,6 +96,14 @@ class Store:
                 self.write(entry)
             self.entries.remove(entry)
 
+    @property
+    def is_writing(self) -> bool:
+        return self.disk is not None and self.disk.is_writing
+
+    def finish_writing(self) -> None:
+        if self.disk:
+            self.disk.finish_writing()
+
     def write(self, entry: Entry) -> None:
         if self.disk:
             self._compact(entry)

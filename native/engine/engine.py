@@ -139,8 +139,9 @@ class Engine:
                 scheduler.fail_running(EngineError(f"The engine failed: {error}"))
                 pause = 0 if scheduler.busy else None
         scheduler.stop_all(Unavailable(SHUTTING_DOWN))
+        scheduler.cache.store.finish_writing()
         while scheduler.cache.write_next_entry():
-            pass
+            scheduler.cache.store.finish_writing()
 
     def _receive(self, scheduler: Scheduler, idle_work: IdleWork, pause: float | None) -> bool:
         """Waits up to `pause` seconds, then empties the inbox. False once the engine must end."""
@@ -174,6 +175,7 @@ class Engine:
 
     def forget(self, forgetting: Forgetting) -> None:
         self._order(lambda idle_work: idle_work.forget(forgetting))
+        self._cache.store.finish_writing()
         forget_texts()
 
     def start_probe(self, turns: Turns) -> None:

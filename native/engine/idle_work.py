@@ -20,6 +20,7 @@ from tapster.native.libllama.padding import FAST_BATCH
 # Group chats and scripts send their next request at once; idle work would only get in the way.
 HEAL_AFTER_SECONDS = 0.2
 WRITE_AFTER_SECONDS = 300.0
+_DISK_POLL_SECONDS = 0.2
 
 
 class IdleWork:
@@ -58,6 +59,8 @@ class IdleWork:
         self._scheduler.answered.clear()
         if idle_seconds < WRITE_AFTER_SECONDS:
             return WRITE_AFTER_SECONDS - idle_seconds
+        if self._cache.store.is_writing:
+            return _DISK_POLL_SECONDS
         return 0 if self._cache.write_next_entry() else None
 
     def _evaluate(self) -> bool:

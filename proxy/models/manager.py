@@ -177,7 +177,9 @@ class ModelManager:
     async def _make_way_for(self, model: ConfiguredModel) -> None:
         local = [other for other in self.configured if other.is_local]
         for other in local if model.is_local else [model]:
-            await other.unused.wait()
+            # A token count may have taken it again, between its release and this task's turn.
+            while other.users:
+                await other.unused.wait()
             await other.unload()
 
     def _failed(self, model: ConfiguredModel, reason: str) -> None:

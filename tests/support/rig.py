@@ -192,4 +192,4 @@ class Rig(ExitStack):
 
     def write_to_disk(self) -> None:
         while self.cache.write_next_entry():
-            pass
+            self.cache.store.finish_writing()

@@ -154,7 +154,6 @@ def test_no_file_keeps_a_cell_of_text_that_was_taken_back(rig, tmp_path, kind):
     prompt = chat.send("~" * 30)
     chat.engine.complete(prompt)
     chat.engine.write_to_disk()
-    chat.engine.cache.store.disk.finish_writing()
     other = rig(kind, flash_attn="on")
     other.complete("~" * 60)
     other.save()

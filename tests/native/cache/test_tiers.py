@@ -1,5 +1,6 @@
 import os
 import shutil
+import threading
 import weakref
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tapster.native.cache import disk_file
 from tapster.native.cache.file_names import clear_folder, folder_size
 from tests.support.chats import NOISE, chat, distance_from_cold, turn, words
 from tests.support.fuzzing import (
@@ -219,3 +221,23 @@ def test_the_disk_cache_outlasts_what_changes_no_cell_but_not_other_weights(
     model.write_bytes(data[:-50_000] + bytes(50_000))
     os.utime(model, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert not cached(mmap=False)
+
+
+def test_no_request_waits_for_a_slow_disk(rig, tmp_path, monkeypatch):
+    is_free, write = threading.Event(), disk_file.write
+    monkeypatch.setattr(disk_file, "write", lambda *file: is_free.wait(30) and write(*file))
+    engine = rig(cache={"ram_mib": 0}, folder=tmp_path)
+    for name in "abc":
+        engine.complete(chat(name, 15), owner=name)
+
+    back = engine.complete(chat("a", 16), 3, owner="a")
+    engine.forget("b")
+    was_stuck = not list(tmp_path.iterdir())
+    is_free.set()
+    engine.close()
+
+    assert was_stuck and back.usage.exact_tokens == 1500
+    assert distance_from_cold(back, rig()) < NOISE
+    restarted = rig(folder=tmp_path)
+    cached = [restarted.complete(chat(name, 15), owner=name).usage.cached_tokens for name in "bc"]
+    assert cached == [0, 1499]

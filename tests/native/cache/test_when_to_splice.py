@@ -73,3 +73,14 @@ def test_the_latest_chat_is_written_first_and_old_versions_never(rig, tmp_path):
         engine.complete(prompt)
 
     assert [len(entry.tokens) for entry in engine.cache.store.worth_writing()] == [500, 1397]
+
+
+def test_a_side_request_does_not_keep_a_chat_that_changed_at_its_start_from_healing(rig):
+    engine = rig(cache={"mode": "splice"})
+    for prompt in (words("lore", 20) + chat("a", 10), last := words("other", 20) + chat("a", 11)):
+        engine.complete(prompt)
+    engine.complete(words("Which expression suits this?", 150))
+
+    engine.heal()
+
+    assert engine.complete(last).usage.exact_tokens == len(last) - 1

@@ -1,10 +1,13 @@
 """Several local models under one server."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from tapster.proxy.config import load_config
+from tapster.proxy.models.manager import ModelManager
 from tests.support.apis import ask, call
 from tests.support.server import events, tapster
 from tests.support.site import OpenChat
@@ -114,3 +117,28 @@ def test_a_model_that_is_overwritten_in_place_is_loaded_again_and_keeps_no_old_c
 
     assert (before[0], swipe[0]) == (len(prompt), 1)
     assert after == cold != before
+
+
+def test_a_model_is_not_unloaded_under_a_token_count(tiny_model, tmp_path):
+    tables = (f"[[models]]\nalias = '{n}'\nmodel = '{tiny_model()}'\nthreads = 1\n" for n in "ab")
+    (tmp_path / "c.toml").write_text("".join(tables), "utf-8")
+    manager = ModelManager(load_config(tmp_path / "c.toml", {"data_dir": tmp_path}), None)
+    first, second = manager.configured
+
+    async def count_as_a_reply_ends():
+        try:
+            await manager.start()
+            await manager.acquire(first)
+            swapping = asyncio.create_task(manager.acquire(second))
+            while not manager._memory.locked():
+                await asyncio.sleep(0.01)
+            manager.release(first)
+            async with manager.using("a") as model:
+                await asyncio.sleep(0.1)
+                count = await model.count_tokens("four", add_bos=False)
+            await swapping
+            return count
+        finally:
+            await manager.close()
+
+    assert asyncio.run(count_as_a_reply_ends()) == 4
