@@ -50,7 +50,9 @@ class Chooser:
         judged: set[int] = set()
         while True:
             plan = plan_reuse(prompt, sources, rules)
-            moved = {r.source: r.origin + r.length for r in plan.runs if r.end > plan.exact}
+            # For each source, where the last of its moved cells stand in it.
+            runs = sorted(plan.runs, key=lambda run: run.origin + run.length)
+            moved = {r.source: r.origin + r.length for r in runs if r.end > plan.exact}
             # Judging every source would take longer than planning again.
             limits = {
                 n: self._limit(review, prompt, entries[n], rules) for n in moved.keys() - judged

@@ -106,6 +106,8 @@ class Talk:
         written, last = letters(_text(reply)), self._new.outline.last_message
         if self._is_reply_found or len(written) < FEWEST_LETTERS:
             return tail
+        if written in letters(_text(line for line in self._new.frame if line.role == "summary")):
+            return tail
         # Its cells may be moved only to a message that proves to be the same.
         self._findings.unjudged_from = reply[0].start
         is_users = reply[0].role == "user"

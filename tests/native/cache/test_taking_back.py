@@ -231,3 +231,18 @@ def test_files_expire_after_a_week_unused(rig, tmp_path, days, is_kept, is_loade
     rig(folder=tmp_path) if is_loaded else delete_expired(tmp_path)
 
     assert len(list(tmp_path.iterdir())) == (4 if is_kept else 0)
+
+
+def test_a_reply_that_is_quoted_above_the_chat_is_not_moved_there(rig):
+    """Its run comes first in the prompt, although it is the last in the version that has it."""
+    chat = Chat(rig())
+    quoted = prose("quoted", 4)
+    chat.engine.complete(chat.send("Go on."), forced=[*quoted.encode(), 32])
+    chat.card += f"\n{quoted}"
+
+    reply = chat.engine.complete(
+        "".join([chat.send("Go on.").rpartition(chat.history.pop())[0], chat.format.cue])
+    )
+
+    assert reply.usage.moved_tokens > 500
+    assert min(start for start, _ in reply.usage.moved_spans) > len(chat.card)
