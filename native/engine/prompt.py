@@ -157,24 +157,11 @@ def fit_prompt(
         length = unread_memory + len(encode([memory], vocabulary, add_bos=False))
         raise PromptTooLong(length, context, "The memory alone", is_estimate=True)
     encoded, unread = _encoded(request.memory, request.prompt, request, vocabulary, context, marks)
-    tokens = np.array(encoded, np.int32)
+    tokens, cut = np.array(encoded, np.int32), unread
     if request.cut_overflow and cells_of(tokens) > request.prompt_room(context):
-        cutter = MessageCutter(map(vocabulary.spelling, vocabulary.endings))
-        head, rest = _apart(request, vocabulary, cutter, context, marks)
-        if unread and head != request.memory:
-            encoded, unread = _encoded(head, rest, request, vocabulary, context, marks)
-        kept = np.array(encode([head], vocabulary, add_bos=request.add_bos, marks=marks), np.int32)
-        what = "The memory" if head == request.memory else "The system prompt with the card"
-        tokens = np.array(encoded, np.int32)
-        if cells_of(kept) < request.prompt_room(context):
-            # Where the head's last token merged with the next, the merged one is history.
-            history = tokens[shared_prefix_length(kept, tokens) :]
-            history = ending_in(history, request.prompt_room(context) - cells_of(kept))
-            starts = _message_starts(history, vocabulary, cutter)
-            tokens = np.concatenate([kept, _from_a_start(history, starts, in_steps=in_steps)])
-        elif unread or cells_of(tokens) >= request.usable(context):
-            what += " and its pictures" if has_pictures(kept) else " alone"
-            raise PromptTooLong(cells_of(kept), request.usable(context), what)
+        tokens, cut = _cut_oldest(
+            tokens, unread, request, vocabulary, context, marks, in_steps=in_steps
+        )
     if not len(tokens) or tokens[-1] < 0:
         raise RequestError("ends in a picture, and needs some text after that", "prompt")
     if cells_of(tokens) >= context:
@@ -183,7 +170,7 @@ def fit_prompt(
         warn_once("A prompt is longer than its request's context size, and is evaluated whole.")
     for seen in pictures:
         seen.check()
-    return Prompt(tokens, len(encoded) - len(tokens) + unread, pictures)
+    return Prompt(tokens, cut, pictures)
 
 
 def _encoded(
@@ -205,6 +192,39 @@ def _encoded(
     if vocabulary.bos is None:
         raise RequestError("is empty, and this model has no token to start from", "prompt")
     return [vocabulary.bos], 0
+
+
+def _cut_oldest(
+    tokens: Tokens,
+    unread: int,
+    request: EngineRequest,
+    vocabulary: Vocabulary,
+    context: int,
+    marks: Marks,
+    *,
+    in_steps: bool,
+) -> tuple[Tokens, int]:
+    """What stays, and how many tokens go."""
+    cutter = MessageCutter(map(vocabulary.spelling, vocabulary.endings))
+    text, rest = _apart(request, vocabulary, cutter, context, marks)
+    head = np.array(encode([text], vocabulary, add_bos=request.add_bos, marks=marks), np.int32)
+    room, limit, what = request.prompt_room(context), request.usable(context), "The memory"
+    if text != request.memory:
+        # Beside a large card, the chat and the reply share what is left.
+        room, what = max(room, (cells_of(head) + limit) // 2), "The system prompt with the card"
+        if unread:
+            encoded, unread = _encoded(text, rest, request, vocabulary, context, marks)
+            tokens = np.array(encoded, np.int32)
+    if cells_of(tokens) <= room or (cells_of(head) >= room and cells_of(tokens) < limit):
+        return tokens, unread
+    if cells_of(head) >= room:
+        what += " with its pictures" if has_pictures(head) else " alone"
+        raise PromptTooLong(cells_of(head), limit, what)
+    # Where the head's last token merged with the next, the merged one is history.
+    history = ending_in(tokens[shared_prefix_length(head, tokens) :], room - cells_of(head))
+    starts = _message_starts(history, vocabulary, cutter)
+    kept = np.concatenate([head, _from_a_start(history, starts, in_steps=in_steps)])
+    return kept, len(tokens) - len(kept) + unread
 
 
 def _apart(

@@ -38,6 +38,15 @@ def test_a_frontend_with_a_larger_context_keeps_its_card(server, name, count, pa
     assert seen.endswith(head + "".join(kept) + form.cue)
 
 
+def test_a_card_that_takes_most_of_the_context_stays_with_the_last_message(server):
+    head, turns = laid_out(FORMATS["chatml"], 9, prose("card", 18))
+
+    server.post("/api/v1/generate", prompt=head + "".join(turns), max_length=512)
+
+    seen = server.client.get("/tapster/last-prompt").json()["prompt"]
+    assert len(head) > 600 and head in seen and seen.endswith(turns[-1])
+
+
 def test_a_card_that_cannot_fit_is_refused_by_name(server):
     head, turns = laid_out(FORMATS["chatml"], 9, prose("card", 40))
 

@@ -10,6 +10,8 @@ from tapster.native.message_roles import label_of
 
 # Fewer shared phrases than this make another line, and not the same one with other words.
 ALIKE = 1 / 3
+# With no names in the cue, SillyTavern ends a group's prompt by saying whose turn it is.
+NUDGE = "[Write the next reply"
 # Shorter lines, such as "Go on.", may stand anywhere and in any chat.
 LEAST_TELLING_TOKENS = 6
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from tapster.native.cache.changes.findings import ALIKE, Findings, Side
+from tapster.native.cache.changes.findings import ALIKE, NUDGE, Findings, Side
 from tapster.native.cache.changes.lineage import Lineage
 from tapster.native.cache.changes.outline import Line
 from tapster.native.cache.changes.words import Rewording, likeness, phrases, rewordings, words_of
@@ -105,9 +105,7 @@ class Frame:
                 continue
             was, now, _ = pair.rewordings[0]
             are_names = was and now and not (was[0].islower() or now[0].islower())
-            # With no names in the cue, a last instruction says whose turn it is.
-            is_nudge = bool(self._new.talk) and pair.new.message > self._new.talk[-1].message
-            is_nudge &= pair.new.text.startswith("[Write the next reply")
+            is_nudge = pair.new.text.startswith(NUDGE)
             if are_names and (is_nudge or (was[0] in cards[0] and now[0] in cards[1])):
                 return {*was, *now}
         return set()

@@ -12,7 +12,7 @@ from itertools import dropwhile, groupby
 
 from rapidfuzz.distance import Indel
 
-from tapster.native.cache.changes.findings import ALIKE, Findings, Side
+from tapster.native.cache.changes.findings import ALIKE, NUDGE, Findings, Side
 from tapster.native.cache.changes.lineage import HABIT, Lineage
 from tapster.native.cache.changes.outline import Line
 from tapster.native.cache.changes.replies import FEWEST_LETTERS, fate_of
@@ -113,17 +113,16 @@ class Talk:
         is_users = reply[0].role == "user"
         rest = [new[n] for n in dropwhile(lambda n: (new[n].role == "user") != is_users, tail)]
         message = [line for line in rest if line.message == rest[0].message]
-        if not rest or (rest[0].message == last and written.startswith(letters(_text(message)))):
-            # The answer to an extension's instruction is never kept, but that to a message is.
-            asked = self._before[self._kept[-1][0]].message if self._kept else None
-            if self._findings.has_moved_on and asked == reply[0].message - 1 and not is_users:
+        fate = fate_of(_text(reply), _text(message), _text(rest[len(message) :]))
+        is_cue = bool(rest) and rest[0].message == last
+        is_begun = is_cue and written.startswith(letters(_text(message)))
+        if not rest or is_begun or (is_cue and fate == "replaced"):
+            if self._findings.has_moved_on and not (is_users or self._was_an_aside()):
                 self._findings.note("deleted", reply, reply[0].start)
             return tail
-        fate = fate_of(_text(reply), _text(message), _text(rest[len(message) :]))
         generated = reply[-1].start + reply[-1].size - self._old.outline.prompt_length
         if fate == "replaced":
-            if message[0].message != last:
-                self._judge_replaced(reply, generated)
+            self._judge_replaced(reply, generated)
             return tail
         # Text that the frontend itself has sent may be only the start of a message.
         if fate == "edited" or (fate == "extended" and generated > 0):
@@ -135,6 +134,12 @@ class Talk:
                 self._findings.note("tidied", [], reply[0].start)
         return tail[-len(rest) :]
 
+    def _was_an_aside(self) -> bool:
+        """Whether it answered an extension's instruction. Such a reply is never kept."""
+        old, keys = self._old.outline, self._new.outline.keys
+        asking = (line for line in old.lines if line.message == old.last_message - 1)
+        return any(line.key not in keys and not line.text.startswith(NUDGE) for line in asking)
+
     def _judge_replaced(self, reply: list[Line], generated: int) -> None:
         """No cell that is reused has seen it. A program may never keep a reply, or translate it."""
         if generated >= _LEAST_REWRITTEN_TOKENS:
@@ -144,7 +149,9 @@ class Talk:
                 self._findings.taken_back += reply
 
     def _judge_left(self, tail: Sequence[Line]) -> None:
-        kept = [a for a, _ in self._kept]
+        kept, kept_new = [a for a, _ in self._kept], [b for _, b in self._kept]
+        by_gap = groupby(self._entered, lambda n: bisect_left(kept_new, n))
+        entered = {gap: list(numbers) for gap, numbers in by_gap}
         for gap, numbers in groupby(self._left, lambda n: bisect_left(kept, n)):
             lines = []
             for line in (self._before[n] for n in numbers):
@@ -155,22 +162,22 @@ class Talk:
                 else:
                     lines.append(line)
             if lines:
-                self._judge_gap(gap, lines, tail)
+                self._judge_gap(gap, lines, [self._new.talk[n] for n in entered.pop(gap, ())], tail)
+        self._entered = [number for numbers in entered.values() for number in numbers]
 
-    def _judge_gap(self, gap: int, lines: list[Line], tail: Sequence[Line]) -> None:
+    def _judge_gap(
+        self, gap: int, lines: list[Line], entered: list[Line], tail: Sequence[Line]
+    ) -> None:
         """`lines` have left from ahead of the kept line with the number `gap`."""
-        kept = [b for _, b in self._kept]
-        numbers = [n for n in self._entered if bisect_left(kept, n) == gap]
-        entered = [self._new.talk[n] for n in numbers]
-        self._entered = sorted(set(self._entered) - set(numbers))
         # Some frontends cut the oldest message off at any letter.
         is_cut = len(entered) == 1 and lines[-1].text.endswith(entered[0].text)
         kind: ChangeKind
-        if gap < len(kept) and (is_cut or not entered):
+        if gap < len(self._kept) and (is_cut or not entered):
             kind = "dropped" if self._is_drop(gap, lines, is_cut=is_cut) else "deleted"
         else:
+            # One of the last messages was edited, and so stands at the start of the new ones.
             first = phrases(lines[0].text)
-            is_retyped = any(likeness(first, phrases(line.text)) >= ALIKE for line in tail)
+            is_retyped = any(likeness(first, phrases(line.text)) >= ALIKE for line in tail[:8])
             kind = "edited" if entered or is_retyped else "deleted"
         for line in lines:
             self._findings.note_leaving(kind, line)

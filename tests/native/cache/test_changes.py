@@ -321,6 +321,21 @@ def test_the_last_reply_is_rewritten_unless_the_frontend_never_keeps_one(chat):
     assert [rewrite() for _ in range(4)] == [{"edited"}] * 2 + [set()] * 2
 
 
+@pytest.mark.parametrize(
+    "cue",
+    [
+        "<|im_start|>assistant\n{}:",
+        "<|im_start|>system\n[Write the next reply only as {}.]<|im_end|>\n<|im_start|>assistant\n",
+    ],
+)
+def test_a_groups_last_reply_is_deleted_and_another_speaks(cue):
+    form, judge = FORMATS["chatml"], Judge()
+    history = Chat(form).prompt().removesuffix(form.cue)
+    judge.send(history + cue.format("Odile"), f" {prose('deleted')}")
+
+    assert "deleted" in judge.send(history + form.user.format(prose("next")) + cue.format("Tobias"))
+
+
 def test_the_last_exchange_is_deleted(chat):
     del chat.history[-2:]
 
