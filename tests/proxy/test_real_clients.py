@@ -99,8 +99,9 @@ def test_what_is_edited_or_deleted_in_sillytavern_is_never_spliced(server, taver
         return re.findall(r"Prompt of .*", server.log)[-1]
 
     tavern.start_chat(f"Odile of {mode}", "She keeps the inn.", "Good evening.")
-    tavern.connect(mode, server.url, context=768, response=16)
-    for number in range(12):
+    # Chat Completion does not tell its context's size, and a smaller one would not pass for full.
+    tavern.connect(mode, server.url, context=1280, response=16)
+    for number in range(24):
         tavern.add_message(prose((mode, number), 3))
     send()
     tavern.add_message(prose(mode, 5))
