@@ -1,5 +1,6 @@
 """What one caller sends stays off the disk when it asks for that, and out of other callers' reach."""
 
+import re
 import subprocess
 import sys
 
@@ -48,7 +49,7 @@ def test_what_is_sent_with_store_false_is_nowhere(serve, tmp_path):
 
     assert len(holding(tmp_path, "quince")) == 1
     assert holding(tmp_path, "marmalade") == holding(tmp_path, "bergamot") == []
-    assert f"Chats are kept in {tmp_path / 'cache'} until they have been unused for 7" in server.log
+    assert re.search("Chats are kept in .*cache until they have been unused for 7 days", server.log)
 
 
 @pytest.mark.parametrize("way", ["button", "command"])
