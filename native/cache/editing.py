@@ -29,7 +29,7 @@ class StateEditor:
     def moved(self, extent: Extent) -> Bytes:
         """A state that holds just the extent's cells, at its positions."""
         data, distance = extent.block.load().data, extent.start - extent.origin
-        stop = extent.origin + extent.stop - extent.start
+        stop = extent.unmoved.stop
         saved = self.layout.parse(data)
         kept = [cells.between(extent.origin, stop) for cells in saved.caches]
         if not distance and sum(len(c.numbers) for c in kept) == sum(

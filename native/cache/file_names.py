@@ -12,6 +12,7 @@ SUFFIX, BLOCK_SUFFIX = ".kv", ".cells"
 PARTIAL_SUFFIX = ".partial"
 AUDIT_SUFFIX = ".audit"
 _CHAT_SUFFIXES = (SUFFIX, BLOCK_SUFFIX, PARTIAL_SUFFIX)
+_ALL_SUFFIXES = (*_CHAT_SUFFIXES, AUDIT_SUFFIX)
 KEPT_DAYS = 7
 
 
@@ -48,7 +49,7 @@ def delete_expired(folder: Path) -> None:
 
 def folder_size(folder: Path) -> int:
     size = 0
-    for file in _files(folder, (*_CHAT_SUFFIXES, AUDIT_SUFFIX)):
+    for file in _files(folder, _ALL_SUFFIXES):
         with suppress(FileNotFoundError):
             size += file.stat().st_size
     return size
@@ -56,5 +57,5 @@ def folder_size(folder: Path) -> int:
 
 def clear_folder(folder: Path) -> None:
     """Deletes the cache's files, and no others."""
-    for file in _files(folder, (*_CHAT_SUFFIXES, AUDIT_SUFFIX)):
+    for file in _files(folder, _ALL_SUFFIXES):
         file.unlink(missing_ok=True)

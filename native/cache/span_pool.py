@@ -115,7 +115,7 @@ class SpanPool(Pool):
         else:
             self.context.restore(self._scratch, extent.block.load().data)
             self.context.remove(self._scratch, 0, extent.origin)
-            self.context.remove(self._scratch, extent.origin + extent.stop - extent.start)
+            self.context.remove(self._scratch, extent.unmoved.stop)
             self.context.shift(self._scratch, extent.start - extent.origin)
 
     def cut(self, lease: Lease, length: int) -> int:

@@ -29,7 +29,7 @@ class Keys:
             for key, owner in self._owners.items()
             if secrets.compare_digest(offered, key)
         )
-        return next(found, None) if self.are_required else ""
+        return next(found, None)
 
     def is_first(self, headers: Headers) -> bool:
         return not self.are_required or any(map(self.opens_page, _offered(headers)))

@@ -58,7 +58,7 @@ class Frame:
         pairs = [pair for pair in pairs if not self._is_only_a_pattern(pair, names)]
         for pair in pairs:
             self._findings.note_leaving(self._kind_of(pair, names), pair.old)
-        paired = {line for pair in pairs for line in (pair.old, pair.new)}
+        paired = _lines_in(pairs)
         for line in self._left:
             if line not in paired:
                 self._judge_left(line, is_other_speaker=bool(names))
@@ -95,7 +95,7 @@ class Frame:
         old, new = self._old.speaker, self._new.speaker
         if old and new and old != new and self._findings.has_moved_on:
             return {*words_of(old), *words_of(new)}
-        paired = {line for pair in pairs for line in (pair.old, pair.new)}
+        paired = _lines_in(pairs)
         cards = [
             {word for line in lines if line not in paired for word in words_of(line.text)}
             for lines in (self._left, self._entered)
@@ -176,6 +176,10 @@ class Frame:
             was, now = old[line.key], new.get(line.key)
             if was in self._new.outline.keys and now not in (None, was):
                 self._findings.note("moved", [line], line.start)
+
+
+def _lines_in(pairs: Sequence[_Pair]) -> set[Line]:
+    return {line for pair in pairs for line in (pair.old, pair.new)}
 
 
 def _is_long(line: Line) -> bool:
