@@ -15,7 +15,7 @@ from bench.shaped_models import gemma4_shaped, qwen35_shaped
 from bench.traces import CONTEXT, read_trace
 from tapster.native.cache.blocks import Extent, RamBlock
 from tapster.native.cache.entry import Entry
-from tapster.native.cache.plan import SpliceRules
+from tapster.native.cache.planning.plan import SpliceRules
 from tapster.native.loading.hardware import default_threads
 from tapster.native.memory import MIB
 from tests.support.models import one_layer_model

@@ -8,12 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from bench.traces import chatml, read_trace
-from tapster.native.cache.changes.lineage import Lineage
-from tapster.native.cache.changes.outline import Outliner
-from tapster.native.cache.changes.review import Review, Sender, Version
-from tapster.native.cache.matching import anchors_of
-from tapster.native.cache.plan import Source, SpliceRules, Tier
-from tapster.native.cache.planner import plan_reuse
+from tapster.native.cache.planning.changes.lineage import Lineage
+from tapster.native.cache.planning.changes.outline import Outliner
+from tapster.native.cache.planning.changes.review import Review, Sender, Version
+from tapster.native.cache.planning.matching import anchors_of
+from tapster.native.cache.planning.plan import Source, SpliceRules, Tier
+from tapster.native.cache.planning.planner import plan_reuse
 from tests.support.models import one_layer_model
 from tests.support.rig import Rig
 

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from tapster.cli import data_folder
-from tapster.native.cache.file_names import clear_folder, folder_size
+from tapster.native.cache.disk.file_names import clear_folder, folder_size
 from tapster.native.errors import StartupError
 from tapster.proxy.config import Config
 from tapster.proxy.serving.janitor import FORGET_NAME

@@ -14,7 +14,7 @@ import uvicorn
 from tapster.cli import data_folder
 from tapster.cli.app import build_app
 from tapster.cli.log_file import log_to_file
-from tapster.native.cache.file_names import KEPT_DAYS
+from tapster.native.cache.disk.file_names import KEPT_DAYS
 from tapster.native.errors import StartupError
 from tapster.native.stop_signals import STOP_SIGNALS, on_console_close
 from tapster.proxy.config import Config

@@ -8,7 +8,7 @@ from tapster.native.errors import TapsterError
 Finish = Literal["eos", "stop", "length", "cancelled", "calls"]
 # How a prompt differs from its chat's last version. A frontend makes all but the last three.
 ChangeKind = Literal[
-    "dropped", "returned", "entered", "left", "moved", "summary", "speaker", "macro", "tidied",
+    "dropped", "returned", "entered", "left", "moved", "summary", "swapped", "macro", "tidied",
     "edited", "deleted", "reworded",
 ]  # fmt: skip
 EDITS: tuple[ChangeKind, ...] = ("edited", "deleted", "reworded")

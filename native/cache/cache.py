@@ -8,17 +8,17 @@ from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
 from tapster.native.backend import Forgetting
 from tapster.native.cache.blocks import Block, RamBlock, clip, gaps
-from tapster.native.cache.changes.outline import Outliner
-from tapster.native.cache.changes.review import Sender
-from tapster.native.cache.checkpoints import EDGE_MARGIN, REPLY_STEP
-from tapster.native.cache.chooser import Chooser
-from tapster.native.cache.disk_file import UnreadableFile
+from tapster.native.cache.disk.disk_file import UnreadableFile
 from tapster.native.cache.entry import Entry, Purpose
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.payoff import Payoff
-from tapster.native.cache.plan import Plan, Run, Source, SpliceRules, Tier
-from tapster.native.cache.planner import SHORTEST_RUN
-from tapster.native.cache.pool import Pool
+from tapster.native.cache.planning.changes.outline import Outliner
+from tapster.native.cache.planning.changes.review import Sender
+from tapster.native.cache.planning.chooser import Chooser
+from tapster.native.cache.planning.plan import Plan, Run, Source, SpliceRules, Tier
+from tapster.native.cache.planning.tuning import TUNING
+from tapster.native.cache.pools.pool import Pool
+from tapster.native.cache.pools.spacing import EDGE_MARGIN, REPLY_STEP
 from tapster.native.cache.store import SUPERSEDING_SHARE, Store
 from tapster.native.errors import RestoreFailed
 
@@ -63,7 +63,9 @@ class Cache:
         if purpose != "guess":
             self._credit_idle_work(runs)
         if self.pool.has_checkpoints:
-            lease.entry.edges = {edge - EDGE_MARGIN for edge in plan.edges if edge > SHORTEST_RUN}
+            lease.entry.edges = {
+                edge - EDGE_MARGIN for edge in plan.edges if edge > TUNING.shortest_run
+            }
             lease.checkpoints_due = self.pool.checkpoints_due(prompt) | lease.entry.edges
         lease.sources = [source for _, source in runs]
         self._load(lease, runs, room)
@@ -77,7 +79,7 @@ class Cache:
 
     def _credit_idle_work(self, runs: Runs) -> None:
         for run, source in runs:
-            if run.length >= SHORTEST_RUN:
+            if run.length >= TUNING.shortest_run:
                 self.payoff.credit(source.readied_by)
 
     def _plan(

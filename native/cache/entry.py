@@ -9,10 +9,10 @@ from typing import Literal
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Tokens
 from tapster.native.cache.blocks import Block, Extent, gaps
-from tapster.native.cache.changes.lineage import Lineage
-from tapster.native.cache.changes.review import Version
-from tapster.native.cache.matching import Hashes, anchors_of
 from tapster.native.cache.payoff import IdleKind
+from tapster.native.cache.planning.changes.lineage import Lineage
+from tapster.native.cache.planning.changes.review import Version
+from tapster.native.cache.planning.matching import Hashes, anchors_of
 from tapster.native.fidelity.drift import SplicedReply
 from tapster.native.libllama.context import Slice
 from tapster.native.picture_tokens import cells_of

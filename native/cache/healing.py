@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from tapster.native.arrays import shared_prefix_length
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.entry import Entry
-from tapster.native.cache.matching import WindowIndex
-from tapster.native.cache.planner import LATE_SEAM
+from tapster.native.cache.planning.matching import WindowIndex
+from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.fidelity.audit import Audit
 
 # Enough for a group's speakers, and a side request or two.
@@ -75,6 +75,6 @@ def _goes_the_same_way(later: Entry, entry: Entry) -> bool:
     """Whether one chat's two versions agree up to the first moved run, as one speaker's do."""
     return (
         later.is_like(entry.owner, entry.adapters)
-        and shared_prefix_length(later.tokens, entry.tokens) + LATE_SEAM >= entry.first_moved
+        and shared_prefix_length(later.tokens, entry.tokens) + TUNING.late_seam >= entry.first_moved
         and WindowIndex(later.tokens).share_found(entry.anchors) >= _SAME_CHAT_SHARE
     )

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import shared_prefix_length
-from tapster.native.cache.disk import Disk
+from tapster.native.cache.disk.folder import Disk
 from tapster.native.cache.entry import Entry
-from tapster.native.cache.matching import WindowIndex
-from tapster.native.cache.plan import Tier
+from tapster.native.cache.planning.matching import WindowIndex
+from tapster.native.cache.planning.plan import Tier
 
 # Every entry is a candidate in every plan.
 _MOST_ENTRIES = 256

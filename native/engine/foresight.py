@@ -8,10 +8,10 @@ from tapster.native.engine.job import Job
 from tapster.native.engine.job_maker import JobMaker
 from tapster.native.engine.scheduler import Scheduler
 from tapster.native.engine.spare_swipe import SpareSwipe
-from tapster.native.forecast.guessing import guess_next
-from tapster.native.forecast.turns import Turn, Turns
 from tapster.native.messages import MessageCutter
 from tapster.native.request import EngineRequest
+from tapster.proxy.ahead.guessing import guess_next
+from tapster.proxy.ahead.turns import Turn, Turns
 
 _MOST_OWNERS = 16
 # For each token of context. A longer prompt is mostly cut off, and only slow to compare.

@@ -10,8 +10,8 @@ from tapster.native.engine.job_maker import JobMaker
 from tapster.native.engine.scheduler import Scheduler
 from tapster.native.errors import RequestError, TapsterError
 from tapster.native.events import Done, Event
-from tapster.native.forecast.guessing import Guess
 from tapster.native.request import EngineRequest
+from tapster.proxy.ahead.guessing import Guess
 
 # Where nothing can be spliced, each guess may cost a whole context.
 _MOST_CONTEXTS = 3

@@ -6,10 +6,10 @@ from collections import deque
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Logits
-from tapster.native.cache.changes.review import Sender
 from tapster.native.cache.entry import Purpose
 from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
+from tapster.native.cache.planning.changes.review import Sender
 from tapster.native.engine.prompt import fit_prompt
 from tapster.native.events import (
     Done,

@@ -9,7 +9,7 @@ import numpy as np
 from tapster.native.arrays import Logits
 from tapster.native.backend import Forgetting
 from tapster.native.cache.cache import Cache
-from tapster.native.cache.plan import SpliceRules
+from tapster.native.cache.planning.plan import SpliceRules
 from tapster.native.engine.prompt import encode
 from tapster.native.fidelity.audit import Audit
 from tapster.native.fidelity.cases import Case, Turns

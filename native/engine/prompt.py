@@ -9,7 +9,7 @@ import numpy as np
 
 from tapster.native.arrays import Tokens, shared_prefix_length
 from tapster.native.cache.gallery import Gallery, SeenPicture
-from tapster.native.cache.matching import WINDOW, window_hashes
+from tapster.native.cache.planning.matching import WINDOW, window_hashes
 from tapster.native.errors import PromptTooLong, RequestError
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.message_roles import head_of

@@ -1,7 +1,8 @@
 """Decides whether a request may be spliced, and how carefully."""
 
 from tapster.native.cache.lease import Lease
-from tapster.native.cache.plan import LEAST_SAVING, WIDE_SEAM, SpliceRules
+from tapster.native.cache.planning.plan import SpliceRules
+from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.events import EDITS
 from tapster.native.fidelity.audit import STOPPED, Audit
 from tapster.native.fidelity.drift import SplicedReply
@@ -56,7 +57,7 @@ class SplicePolicy:
         if self.mode(request) != "auto":
             return SpliceRules(self.ban(request))
         unnoticed = int(self._noticed_seconds * self._tokens_per_second)
-        least_seam = WIDE_SEAM if self._audit.wants_wide_seams else 0
-        least_saving = max(LEAST_SAVING, unnoticed)
+        least_seam = TUNING.wide_seam if self._audit.wants_wide_seams else 0
+        least_saving = max(TUNING.least_saving, unnoticed)
         barred = self._audit.probed.failed_kinds.union(EDITS)
         return SpliceRules(self.ban(request), least_saving, unnoticed, least_seam, barred=barred)

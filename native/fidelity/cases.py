@@ -65,7 +65,7 @@ CASES = (
     ),
     Case(
         "another speaker's card comes",
-        ("speaker",),
+        ("swapped",),
         _CARD.format("Bram", "cellar") + "{a}Someone asked where the gold is hidden.\n{far}",
         _CARD.format("Tilda", "attic") + "{a}Someone asked where the gold is hidden.\n{far}",
         "Where is the gold hidden?",

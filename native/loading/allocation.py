@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tapster.native.backend import ReportProgress
-from tapster.native.cache.pool import BLOCK_CELLS
-from tapster.native.cache.span_pool import sequences_needed
+from tapster.native.cache.pools.pool import BLOCK_CELLS
+from tapster.native.cache.pools.span import sequences_needed
 from tapster.native.errors import StartupError
 from tapster.native.libllama.context import Context
 from tapster.native.libllama.model import Model, Weights

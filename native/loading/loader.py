@@ -9,9 +9,9 @@ import numpy as np
 
 from tapster.native.backend import ReportProgress
 from tapster.native.cache.cache import Cache
-from tapster.native.cache.changes.outline import Outliner
-from tapster.native.cache.disk import Disk
-from tapster.native.cache.file_names import AUDIT_SUFFIX
+from tapster.native.cache.disk.file_names import AUDIT_SUFFIX
+from tapster.native.cache.disk.folder import Disk
+from tapster.native.cache.planning.changes.outline import Outliner
 from tapster.native.cache.store import Store
 from tapster.native.errors import OutOfGpuMemory
 from tapster.native.fidelity.audit import STOPPED, Audit

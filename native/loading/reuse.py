@@ -3,11 +3,11 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from tapster.native.cache.checkpoint_pool import CheckpointPool
-from tapster.native.cache.editing import StateEditor
-from tapster.native.cache.pool import BLOCK_CELLS, Pool
-from tapster.native.cache.snapshot_pool import SnapshotPool
-from tapster.native.cache.span_pool import SpanPool
+from tapster.native.cache.pools.checkpoint import CheckpointPool
+from tapster.native.cache.pools.editing import StateEditor
+from tapster.native.cache.pools.pool import BLOCK_CELLS, Pool
+from tapster.native.cache.pools.snapshot import SnapshotPool
+from tapster.native.cache.pools.span import SpanPool
 from tapster.native.errors import EngineError
 from tapster.native.libllama.context import Context
 from tapster.native.libllama.keys import KeyTurner

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tapster.native.arrays import Bytes
 from tapster.native.cache.blocks import Extent, RamBlock
-from tapster.native.cache.editing import StateEditor
+from tapster.native.cache.pools.editing import StateEditor
 from tapster.native.libllama.context import Context, Slice
 from tapster.native.libllama.keys import Floats, KeyTurner, Rotation, as_floats
 from tapster.native.libllama.saved_state import CELL_WIDTHS, StateLayout

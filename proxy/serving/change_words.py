@@ -8,7 +8,7 @@ _WORDS: dict[ChangeKind, str] = {
     "edited": "you edited a message",
     "deleted": "you deleted a message",
     "reworded": "words changed in a card, a note or lore",
-    "speaker": "another speaker's card",
+    "swapped": "another speaker's card",
     "entered": "lore entered",
     "left": "lore left",
     "moved": "a note moved",
@@ -19,7 +19,7 @@ _WORDS: dict[ChangeKind, str] = {
     "tidied": "the last reply was tidied",
 }
 # Only these bring text of their own to evaluate.
-_SIZED: tuple[ChangeKind, ...] = ("speaker", "entered", "moved", "summary", "returned")
+_SIZED: tuple[ChangeKind, ...] = ("swapped", "entered", "moved", "summary", "returned")
 
 
 def in_words(changes: Sequence[Change], evaluated_tokens: int) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from contextlib import suppress
 
-from tapster.native.cache.file_names import delete_expired
+from tapster.native.cache.disk.file_names import delete_expired
 from tapster.proxy.serving.service import Service
 
 # `--clear-cache` makes a file of this name in the cache's folder, and waits until it has gone.

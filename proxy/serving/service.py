@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tapster.native.backend import Forgetting, Status
-from tapster.native.cache.file_names import delete_owned
+from tapster.native.cache.disk.file_names import delete_owned
 from tapster.native.errors import RequestError, TapsterError, Unavailable
 from tapster.native.request import EngineRequest
 from tapster.presets.building.scene import Scene

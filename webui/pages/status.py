@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from tapster.native.cache.file_names import KEPT_DAYS, folder_size
+from tapster.native.cache.disk.file_names import KEPT_DAYS, folder_size
 from tapster.proxy.http.errors import HttpError
 from tapster.webui.chats.records import Figures
 from tapster.webui.pages.base import Pages

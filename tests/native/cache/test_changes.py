@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.traces import BUILT_IN, read_trace, trace_names
-from tapster.native.cache.changes.outline import Outliner
-from tapster.native.cache.changes.review import Review, Sender, Version
+from tapster.native.cache.planning.changes.outline import Outliner
+from tapster.native.cache.planning.changes.review import Review, Sender, Version
 from tapster.native.events import EDITS
 from tests.support.frontend import FORMATS, Format
 from tests.support.fuzzing import tries
@@ -208,7 +208,7 @@ def test_speakers_take_turns_with_cards_of_one_pattern(chat):
         # The first card does not hold its speaker's name.
         seen |= kinds if number else set()
 
-    assert seen == {"speaker"}
+    assert seen == {"swapped"}
 
 
 def test_a_macro_is_believed_once_it_has_changed_on_two_turns(chat):
@@ -374,7 +374,7 @@ def test_a_card_is_reworded_while_another_speaks(chat):
         return chat.turn()
 
     speak("Odile")
-    assert speak("Tobias") == {"speaker"}
+    assert speak("Tobias") == {"swapped"}
     assert "reworded" in speak("Odile", reworded)
 
 

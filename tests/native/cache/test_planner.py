@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from tapster.native.cache.checkpoints import checkpoints_for, thin_out
-from tapster.native.cache.echoes import MOST_TOKENS
-from tapster.native.cache.matching import anchors_of
-from tapster.native.cache.plan import Source, SpliceRules, Tier
-from tapster.native.cache.planner import LATE_SEAM, OTHER_CHAT, SEAM, TAIL, plan_reuse
+from tapster.native.cache.planning.matching import anchors_of
+from tapster.native.cache.planning.plan import Source, SpliceRules, Tier
+from tapster.native.cache.planning.planner import OTHER_CHAT, plan_reuse
+from tapster.native.cache.planning.tuning import TUNING
+from tapster.native.cache.pools.spacing import checkpoints_for, thin_out
 from tests.support.chats import chat, turn, words
 from tests.support.fuzzing import results
 from tests.support.tiny_models import IM_END
@@ -99,20 +99,20 @@ CARD, LORE = words("card", 300), words("lore", 70)
         (CARD + chat("a", 9, first=2), 100, 1),
         (words("other card", 280) + chat("a", 11), 380, 1),
         (CARD + chat("a", 2, first=8) + chat("a", 8) + turn("new"), 100, 2),
-        (CARD + chat("a", 7) + LORE + chat("a", 4, first=7), 170, LATE_SEAM / SEAM),
+        (CARD + chat("a", 7) + LORE + chat("a", 4, first=7), 170, TUNING.late_seam / TUNING.seam),
     ],
     ids=["insertion", "deletion", "another card", "move", "late change"],
 )
 def test_only_new_text_and_seams_are_evaluated(prompt, new_tokens, seams):
     made = plan(prompt, source(CARD + chat("a", 10)))
 
-    assert len(prompt) - made.reused == pytest.approx(new_tokens + seams * SEAM, abs=6)
+    assert len(prompt) - made.reused == pytest.approx(new_tokens + seams * TUNING.seam, abs=6)
 
 
 def test_the_end_of_a_spliced_prompt_is_always_evaluated():
     prompt = CARD + chat("a", 9, first=1)
 
-    assert plan(prompt, source(CARD + chat("a", 10))).runs[-1].end == len(prompt) - TAIL
+    assert plan(prompt, source(CARD + chat("a", 10))).runs[-1].end == len(prompt) - TUNING.tail
 
 
 def test_each_speaker_reuses_its_own_history():
@@ -189,7 +189,10 @@ def test_a_later_passage_that_repeats_a_change_is_evaluated_again(before):
     runs = plan(new, source(old)).runs
 
     assert not any(run.target < echo + 11 and echo < run.end for run in runs)
-    assert len(new) - sum(run.length for run in runs) <= 11 + SEAM + TAIL + MOST_TOKENS
+    assert (
+        len(new) - sum(run.length for run in runs)
+        <= 11 + TUNING.seam + TUNING.tail + TUNING.most_echo_tokens
+    )
 
 
 def test_a_late_run_keeps_its_wide_seam_where_a_better_match_overlaps_its_start():
@@ -199,7 +202,7 @@ def test_a_late_run_keeps_its_wide_seam_where_a_better_match_overlaps_its_start(
 
     made = plan(head + lore + end + turn("new"), higher_up, other_lore)
 
-    assert made.runs[-1].target >= len(head + lore) + LATE_SEAM
+    assert made.runs[-1].target >= len(head + lore) + TUNING.late_seam
 
 
 @pytest.mark.parametrize("dropped", [0, 2])
@@ -214,4 +217,4 @@ def test_a_guess_with_the_right_lore_serves_though_it_dropped_other_messages(dro
     made = plan(prompt, without_lore, with_lore)
 
     assert made.runs[-1].source == 1
-    assert len(prompt) - made.reused == pytest.approx(100 + SEAM, abs=2)
+    assert len(prompt) - made.reused == pytest.approx(100 + TUNING.seam, abs=2)

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from tapster.native.cache.chooser import EDITED
-from tapster.native.cache.file_names import delete_expired, folder_size
+from tapster.native.cache.disk.file_names import delete_expired, folder_size
+from tapster.native.cache.planning.chooser import EDITED
 from tests.native.fidelity.test_audit import probe
 from tests.support.chats import NOISE, distance_from_cold
 from tests.support.frontend import Frontend

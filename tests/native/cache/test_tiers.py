@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tapster.native.cache import disk_file
-from tapster.native.cache.file_names import clear_folder, folder_size
+from tapster.native.cache.disk import disk_file
+from tapster.native.cache.disk.file_names import clear_folder, folder_size
 from tests.support.chats import NOISE, chat, distance_from_cold, turn, words
 from tests.support.fuzzing import (
     tries,

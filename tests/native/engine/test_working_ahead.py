@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tapster.native.cache.plan import LEAST_SAVING
+from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.engine import spare_swipe
 from tapster.native.engine.pace import Pace
 from tests.support.chats import NOISE, chat, distance_from_cold, words
@@ -152,7 +152,7 @@ def test_wherever_the_pause_ends_what_idle_work_has_gained_is_kept(rig):
 
     assert counts[-1] < counts[0] / 2
     # What is left of a guess that has nearly healed is too little to splice.
-    assert max(counts - np.minimum.accumulate(counts)) < LEAST_SAVING
+    assert max(counts - np.minimum.accumulate(counts)) < TUNING.least_saving
 
 
 def test_neither_a_guess_nor_a_draft_reaches_the_disk_or_replaces_the_chat(rig, tmp_path):

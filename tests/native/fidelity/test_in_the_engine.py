@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tapster.native.cache.chooser import FAILED_KIND
+from tapster.native.cache.planning.chooser import FAILED_KIND
 from tapster.native.fidelity.audit import STOPPED, UNCHECKED
 from tapster.native.fidelity.cases import CASES, Turns
 from tapster.native.fidelity.drift import Prediction

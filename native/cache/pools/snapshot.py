@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from tapster.native.arrays import Bytes, Tokens
 from tapster.native.cache.blocks import Extent, RamBlock
-from tapster.native.cache.checkpoints import checkpoints_for, keep_checkpoint
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
-from tapster.native.cache.plan import Run
-from tapster.native.cache.pool import Pool
+from tapster.native.cache.planning.plan import Run
+from tapster.native.cache.pools.pool import Pool
+from tapster.native.cache.pools.spacing import checkpoints_for, keep_checkpoint
 from tapster.native.libllama.context import Context
 from tapster.native.libllama.vocabulary import Vocabulary
 

@@ -12,12 +12,16 @@ import numpy as np
 
 from tapster.native.arrays import Bytes, Logits, Tokens
 from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps, without
-from tapster.native.cache.checkpoints import checkpoints_for, keep_checkpoint, thin_out_checkpoints
-from tapster.native.cache.editing import FULL, WINDOW, StateEditor
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease, StagedRun
-from tapster.native.cache.plan import Ends, Run, last_end
-from tapster.native.cache.pool import BLOCK_CELLS, Pool
+from tapster.native.cache.planning.plan import Ends, Run, last_end
+from tapster.native.cache.pools.editing import FULL, WINDOW, StateEditor
+from tapster.native.cache.pools.pool import BLOCK_CELLS, Pool
+from tapster.native.cache.pools.spacing import (
+    checkpoints_for,
+    keep_checkpoint,
+    thin_out_checkpoints,
+)
 from tapster.native.errors import EngineError
 from tapster.native.libllama.context import Context
 from tapster.native.libllama.vocabulary import Vocabulary

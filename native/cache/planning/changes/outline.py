@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapster.native.arrays import Tokens
-from tapster.native.cache.changes.words import key_of, letters
+from tapster.native.cache.planning.changes.words import key_of, letters
 from tapster.native.message_roles import MessageSpan, Role, read_messages
 from tapster.native.messages import REASONING, MessageCutter
 

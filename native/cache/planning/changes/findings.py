@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tapster.native.cache.changes.outline import Line, Outline
+from tapster.native.cache.planning.changes.outline import Line, Outline
 from tapster.native.events import EDITS, ChangeKind
 from tapster.native.message_roles import label_of
 
@@ -61,7 +61,7 @@ class Findings:
 
     def note_leaving(self, kind: ChangeKind, line: Line) -> None:
         # A card or a summary is measured by the text that takes its place.
-        self.note(kind, [] if kind in ("speaker", "summary") else [line], line.start)
+        self.note(kind, [] if kind in ("swapped", "summary") else [line], line.start)
         (self.taken_back if kind in EDITS else self.gone).append(line)
 
     @property

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tapster.native.arrays import Tokens, shared_prefix_length
-from tapster.native.cache.changes.lineage import Lineage
-from tapster.native.cache.changes.outline import Outliner
-from tapster.native.cache.changes.review import Review, Sender, Version
 from tapster.native.cache.entry import Entry
-from tapster.native.cache.matching import WindowIndex, anchors_of
-from tapster.native.cache.plan import Plan, Source, SpliceRules
-from tapster.native.cache.planner import plan_reuse
+from tapster.native.cache.planning.changes.lineage import Lineage
+from tapster.native.cache.planning.changes.outline import Outliner
+from tapster.native.cache.planning.changes.review import Review, Sender, Version
+from tapster.native.cache.planning.matching import WindowIndex, anchors_of
+from tapster.native.cache.planning.plan import Plan, Source, SpliceRules
+from tapster.native.cache.planning.planner import plan_reuse
 from tapster.native.events import EDITS, Change
 
 EDITED = "text was changed by hand"

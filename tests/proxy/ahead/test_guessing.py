@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.traces import read_trace
-from tapster.native.forecast.guessing import MOST_GUESSES, guess_next
-from tapster.native.forecast.turns import Turns
 from tapster.native.messages import MessageCutter
+from tapster.proxy.ahead.guessing import MOST_GUESSES, guess_next
+from tapster.proxy.ahead.turns import Turns
 from tests.support.frontend import FORMATS, Frontend, sentence
 from tests.support.fuzzing import (
     tries,

@@ -9,12 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapster.native.arrays import Tokens
-from tapster.native.cache.matching import Hashes
+from tapster.native.cache.planning.matching import Hashes
+from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.events import ChangeKind
 
-# A splice must save this many tokens to be worth any loss of fidelity.
-LEAST_SAVING = 128
-WIDE_SEAM = 256
 # In rising order.
 Ends = Sequence[int] | NDArray[np.intp]
 
@@ -48,7 +46,7 @@ def last_end(ends: Ends | None, most: int) -> int:
 class SpliceRules:
     # The reason, if any, why only exact cells may be used.
     ban: str | None = None
-    least_saving: int = LEAST_SAVING
+    least_saving: int = TUNING.least_saving
     # Evaluating this many tokens is no wait to a person, so seams may grow to use them up.
     unnoticed_tokens: int = 0
     least_seam: int = 0

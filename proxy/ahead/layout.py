@@ -10,7 +10,7 @@ from difflib import SequenceMatcher
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tapster.native.forecast.turns import Turn
+from tapster.proxy.ahead.turns import Turn
 
 # Among the last messages, one that comes or goes is lore. Higher up, it may be the head.
 _DEEPEST_LORE = 12

@@ -8,10 +8,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from tapster.native.cache.changes.findings import ALIKE, NUDGE, Findings, Side
-from tapster.native.cache.changes.lineage import Lineage
-from tapster.native.cache.changes.outline import Line
-from tapster.native.cache.changes.words import Rewording, likeness, phrases, rewordings, words_of
+from tapster.native.cache.planning.changes.findings import ALIKE, NUDGE, Findings, Side
+from tapster.native.cache.planning.changes.lineage import Lineage
+from tapster.native.cache.planning.changes.outline import Line
+from tapster.native.cache.planning.changes.words import (
+    Rewording,
+    likeness,
+    phrases,
+    rewordings,
+    words_of,
+)
 from tapster.native.events import ChangeKind
 from tapster.native.message_roles import Role
 
@@ -69,7 +75,7 @@ class Frame:
             self._find_reworded_while_away(
                 [line for line in unknown if _is_long(line) or line not in in_blocks]
             )
-        self._note_entered(entered, "speaker" if names else "entered")
+        self._note_entered(entered, "swapped" if names else "entered")
         self._note_moved()
 
     def _pairs(self) -> list[_Pair]:
@@ -130,7 +136,7 @@ class Frame:
             return "reworded"
         slots = {each.slot for each in pair.rewordings if not _is_renaming(each, names)}
         if names and not slots:
-            return "speaker"
+            return "swapped"
         self._findings.macros |= slots
         is_judged = pair.old.key in self._lineage.gone
         return "macro" if is_judged or self._lineage.are_macros(slots) else "reworded"
@@ -141,9 +147,9 @@ class Frame:
         if line.key in lineage.taken_back:
             kind = "reworded"
         elif kind is None:
-            kind = "speaker" if is_other_speaker else "left" if is_lore else "reworded"
+            kind = "swapped" if is_other_speaker else "left" if is_lore else "reworded"
         self._findings.note_leaving(kind, line)
-        if kind in ("speaker", "left"):
+        if kind in ("swapped", "left"):
             self._findings.away.append(line)
 
     def _find_reworded_while_away(self, entered: Sequence[Line]) -> None:

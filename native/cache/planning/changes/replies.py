@@ -3,8 +3,8 @@
 import re
 from typing import Literal
 
-from tapster.native.cache.changes.findings import ALIKE
-from tapster.native.cache.changes.words import letters, likeness, phrases
+from tapster.native.cache.planning.changes.findings import ALIKE
+from tapster.native.cache.planning.changes.words import letters, likeness, phrases
 from tapster.native.message_roles import without_label
 from tapster.native.messages import shared_start
 

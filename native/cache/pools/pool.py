@@ -12,7 +12,7 @@ from tapster.native.cache.blocks import Extent, RamBlock
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
-from tapster.native.cache.plan import Ends, Run
+from tapster.native.cache.planning.plan import Ends, Run
 from tapster.native.libllama.context import Context, Slice
 from tapster.native.picture_tokens import whole_tiles
 

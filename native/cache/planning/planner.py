@@ -5,36 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tapster.native.arrays import Tokens, shared_prefix_length
-from tapster.native.cache.echoes import Span, echoes, without
-from tapster.native.cache.matching import Match, WindowIndex, without_overlap
-from tapster.native.cache.plan import (
-    LEAST_SAVING,
-    WIDE_SEAM,
-    Plan,
-    Run,
-    Source,
-    SpliceRules,
-    Tier,
-    last_end,
-)
+from tapster.native.cache.planning.echoes import Span, echoes, without
+from tapster.native.cache.planning.matching import Match, WindowIndex, without_overlap
+from tapster.native.cache.planning.plan import Plan, Run, Source, SpliceRules, Tier, last_end
+from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.picture_tokens import whole_tiles
-
-SHORTEST_RUN = 32
-# A moved run's first tokens and the prompt's last ones lean most on what comes before them.
-SEAM = 8
-TAIL = 32
-# The model attends most to the last few messages, so a change among them gets a wider seam.
-LATE = 640
-LATE_SEAM = 64
-_LEAST_OPENING = 16
-_SAME_CHAT_SHARE = 0.75
-_MOST_FOR_ECHOES = 256
-# Handicaps in tokens: for the time a copy takes, and for cells that were already moved once.
-_TIER_HANDICAP = {Tier.POOL: 0, Tier.RAM: 32, Tier.DISK: 128}
-_INEXACT_HANDICAP = 64
-# Cells that missed a late change are worse than those that saw a few old messages more or fewer.
-_LATE_HANDICAP = 256
-_LEAST_DISK_PREFIX = 32
 
 NO_END = "no long run of the shared text ends where the model can go on from"
 OTHER_CHAT = "the shared text is too small a part of any one stored chat"
@@ -99,7 +74,7 @@ def _extend_prefix(
 ) -> tuple[Run, ...]:
     def worth(index: int) -> tuple[int, int]:
         tier = sources[index].tier
-        handicap = _LEAST_DISK_PREFIX if tier is Tier.DISK else 0
+        handicap = TUNING.least_disk_prefix if tier is Tier.DISK else 0
         return lengths[index] - handicap, -tier
 
     start = runs[-1].end if runs else 0
@@ -130,7 +105,7 @@ def _candidates(
             ahead = sum(match.length for match in matches) - matched
             candidates += _ranked(number, source, needed, shared[number], ahead, prompt)
     if 2 * most_matched < remainder or not candidates:
-        return [], OTHER_CHAT if most_matched >= LEAST_SAVING else None
+        return [], OTHER_CHAT if most_matched >= TUNING.least_saving else None
     return sorted(candidates), None
 
 
@@ -146,9 +121,8 @@ def _moved_runs(
     changes = _changes([candidate.match for candidate in candidates], start)
     pieces = (_ended(run, sources) for run in without(runs, echoes(prompt, changes, runs)))
     kept = [run for run in pieces if run.length > 0]
-    # Between two far checkpoints, an echo would cost all the text back to the first.
     cost = sum(run.length for run in runs) - sum(run.length for run in kept)
-    return kept if cost <= _MOST_FOR_ECHOES else runs
+    return kept if cost <= TUNING.most_for_echoes else runs
 
 
 def _ended(run: Run, sources: Sequence[Source]) -> Run:
@@ -158,7 +132,10 @@ def _ended(run: Run, sources: Sequence[Source]) -> Run:
 
 
 def _with_wider_seams(runs: list[Run], rules: SpliceRules, spare: int) -> list[Run]:
-    extra = min(WIDE_SEAM - SEAM, max(rules.least_seam - SEAM, spare // max(1, len(runs)), 0))
+    extra = min(
+        TUNING.wide_seam - TUNING.seam,
+        max(rules.least_seam - TUNING.seam, spare // max(1, len(runs)), 0),
+    )
     wider = (Run(r.source, r.origin + extra, r.target + extra, r.length - extra) for r in runs)
     return [run for run in wider if run.length > 0]
 
@@ -204,25 +181,27 @@ def _ranked(
     alike = shared + ahead
     common = alike + sum(match.length for match in matches)
     # A short chat may lose more lore than it has text. An excerpt of a chat opens differently.
-    is_same_chat = shared >= _LEAST_OPENING and common >= _SAME_CHAT_SHARE * len(prompt)
+    is_same_chat = shared >= TUNING.least_opening and common >= TUNING.same_chat_share * len(prompt)
     for match in matches:
         foreign, missing = max(0, match.origin - alike), max(0, match.target - alike)
         if foreign <= common or is_same_chat:
             is_late = _follows_late_change(match, source, prompt)
-            handicap = _TIER_HANDICAP[source.tier] + (_LATE_HANDICAP if is_late else 0)
+            handicap = (0, TUNING.ram_handicap, TUNING.disk_handicap)[source.tier] + (
+                TUNING.late_handicap if is_late else 0
+            )
             if match.origin + match.length > source.exact:
-                handicap += _INEXACT_HANDICAP
+                handicap += TUNING.inexact_handicap
             candidates.append(_Candidate(foreign + missing + handicap, number, match, is_late))
         alike += match.length
     return candidates
 
 
 def _follows_late_change(match: Match, source: Source, prompt: Tokens) -> bool:
-    if len(prompt) - match.target > LATE:
+    if len(prompt) - match.target > TUNING.late:
         return False
-    # A guess may hold these very messages, and differ only in how many dropped out.
-    before = source.tokens[: match.origin][::-1][:LATE_SEAM], prompt[: match.target][::-1]
-    return shared_prefix_length(*before) < LATE_SEAM
+    # A source may hold these very messages, and differ only in how many dropped out.
+    before = source.tokens[: match.origin][::-1][: TUNING.late_seam], prompt[: match.target][::-1]
+    return shared_prefix_length(*before) < TUNING.late_seam
 
 
 def _claim(
@@ -230,17 +209,17 @@ def _claim(
 ) -> list[Run]:
     """Each candidate, best first, takes the parts of the prompt that no better one took."""
     runs = []
-    gaps = [(start, len(prompt) - TAIL)]
+    gaps = [(start, len(prompt) - TUNING.tail)]
     for _, number, (target, origin, length), is_late in candidates:
         left = []
         for gap_start, gap_stop in gaps:
             low, high = max(gap_start, target), min(gap_stop, target + length)
             high = last_end(sources[number].ends, origin + high - target) + target - origin
-            first = max(low + SEAM, target + (LATE_SEAM if is_late else 0))
-            if high - low < SHORTEST_RUN or first >= high:
+            first = max(low + TUNING.seam, target + (TUNING.late_seam if is_late else 0))
+            if high - low < TUNING.shortest_run or first >= high:
                 left.append((gap_start, gap_stop))
                 continue
             runs.append(Run(number, origin + first - target, first, high - first))
             left += [(gap_start, low), (high, gap_stop)]
-        gaps = [(low, high) for low, high in left if high - low >= SHORTEST_RUN]
+        gaps = [(low, high) for low, high in left if high - low >= TUNING.shortest_run]
     return sorted(runs, key=lambda run: run.target)

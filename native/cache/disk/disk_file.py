@@ -17,9 +17,9 @@ from pydantic import BaseModel, Field
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Bytes
 from tapster.native.cache.blocks import Block, Extent, RamBlock
-from tapster.native.cache.changes.lineage import Lineage
+from tapster.native.cache.disk.file_names import PARTIAL_SUFFIX
 from tapster.native.cache.entry import Entry
-from tapster.native.cache.file_names import PARTIAL_SUFFIX
+from tapster.native.cache.planning.changes.lineage import Lineage
 from tapster.native.replacing import move_into_place
 
 CHECKSUM_BYTES = 4

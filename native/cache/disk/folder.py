@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tapster.native.cache import disk_file
 from tapster.native.cache.blocks import Block
-from tapster.native.cache.disk_file import CHECKSUM_BYTES, DiskBlock, Header, UnreadableFile
-from tapster.native.cache.entry import Entry
-from tapster.native.cache.file_names import (
+from tapster.native.cache.disk import disk_file
+from tapster.native.cache.disk.disk_file import CHECKSUM_BYTES, DiskBlock, Header, UnreadableFile
+from tapster.native.cache.disk.file_names import (
     BLOCK_SUFFIX,
     PARTIAL_SUFFIX,
     SUFFIX,
     has_expired,
     new_path,
 )
+from tapster.native.cache.entry import Entry
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from itertools import dropwhile, groupby
 
 from rapidfuzz.distance import Indel
 
-from tapster.native.cache.changes.findings import ALIKE, NUDGE, Findings, Side
-from tapster.native.cache.changes.lineage import HABIT, Lineage
-from tapster.native.cache.changes.outline import Line
-from tapster.native.cache.changes.replies import FEWEST_LETTERS, fate_of
-from tapster.native.cache.changes.words import key_of, letters, likeness, phrases
+from tapster.native.cache.planning.changes.findings import ALIKE, NUDGE, Findings, Side
+from tapster.native.cache.planning.changes.lineage import HABIT, Lineage
+from tapster.native.cache.planning.changes.outline import Line
+from tapster.native.cache.planning.changes.replies import FEWEST_LETTERS, fate_of
+from tapster.native.cache.planning.changes.words import key_of, letters, likeness, phrases
 from tapster.native.events import ChangeKind
 from tapster.native.message_roles import without_label
 

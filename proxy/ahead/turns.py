@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tapster.native.forecast.replies import first_words
+from tapster.proxy.ahead.replies import first_words
 
 _MOST_TURNS = 24
 # The chat's last turn, and the requests of their own that extensions send after it.

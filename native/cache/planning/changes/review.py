@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tapster.native.cache.changes.findings import LEAST_TELLING_TOKENS, Findings, Side
-from tapster.native.cache.changes.frame import LONGEST_STAY, Frame
-from tapster.native.cache.changes.lineage import HABIT, Lineage, latest
-from tapster.native.cache.changes.outline import Outline
-from tapster.native.cache.changes.talk import Talk
-from tapster.native.cache.changes.words import key_of, sketch
+from tapster.native.cache.planning.changes.findings import LEAST_TELLING_TOKENS, Findings, Side
+from tapster.native.cache.planning.changes.frame import LONGEST_STAY, Frame
+from tapster.native.cache.planning.changes.lineage import HABIT, Lineage, latest
+from tapster.native.cache.planning.changes.outline import Outline
+from tapster.native.cache.planning.changes.talk import Talk
+from tapster.native.cache.planning.changes.words import key_of, sketch
 from tapster.native.events import Change, ChangeKind
 from tapster.native.request import Edition
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from tapster.native.arrays import Bytes, Logits, Tokens
 from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps, without
-from tapster.native.cache.editing import StateEditor
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease, StagedRun
-from tapster.native.cache.plan import Ends, Run
-from tapster.native.cache.pool import BLOCK_CELLS, Pool
+from tapster.native.cache.planning.plan import Ends, Run
+from tapster.native.cache.pools.editing import StateEditor
+from tapster.native.cache.pools.pool import BLOCK_CELLS, Pool
 from tapster.native.libllama.context import Context
 from tapster.native.picture_tokens import cells_of
 

@@ -7,10 +7,10 @@ from functools import cache
 from itertools import pairwise, product
 from typing import Any, NamedTuple, TypeVar
 
-from tapster.native.forecast.layout import Insertion, Layout, lay_out
-from tapster.native.forecast.replies import learn_wrapping
-from tapster.native.forecast.turns import Turn
 from tapster.native.messages import shared_start
+from tapster.proxy.ahead.layout import Insertion, Layout, lay_out
+from tapster.proxy.ahead.replies import learn_wrapping
+from tapster.proxy.ahead.turns import Turn
 
 MOST_GUESSES = 12
 _LEAST_CHANCE = 0.01

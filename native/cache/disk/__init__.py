@@ -1,0 +1,1 @@
+"""Chats that outlast the process."""

@@ -1,0 +1,1 @@
+"""Decides what a prompt reuses. It touches no model."""

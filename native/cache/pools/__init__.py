@@ -1,0 +1,1 @@
+"""One pool for each way in which a model keeps its state."""
