@@ -13,6 +13,7 @@ import numpy as np
 from bench.quantized import q4_copy
 from bench.traces import BUILT_IN, CONTEXT, Turn, read_trace, trace_names
 from tapster.native.pinned import COMMIT
+from tests.support.ahead_rig import AheadRig
 from tests.support.models import smol_model
 from tests.support.rig import Rig, mean_kl
 from tests.support.work_folder import WORK_DIR
@@ -27,8 +28,8 @@ class Drift:
         types = {"cache_type_k": key_type, "cache_type_v": key_type}
         self._settings = {"ctx_size": CONTEXT, "threads": threads, **types}
 
-    def rig(self, *, heal: bool = True) -> Rig:
-        return Rig(self._model, {"ram_mib": 4096, "heal": heal}, **self._settings)
+    def rig(self, *, heal: bool = True, kind: type[Rig] = Rig) -> Rig:
+        return kind(self._model, {"ram_mib": 4096, "heal": heal}, **self._settings)
 
     def _path(self, prompt: list[int]) -> Path:
         key = repr((COMMIT, self._model.name, self._settings["cache_type_k"], prompt))
@@ -53,7 +54,7 @@ class Drift:
                 moved = rig.complete(prompt).usage.moved_tokens
                 spliced = rig.set_aside()
                 while rig.healer.unhealed:
-                    rig.healer.heal(CONTEXT, lambda: False)
+                    rig.heal_slice(CONTEXT)
                 tokens, reference = self.reference(rig, prompt)
                 if moved:
                     reply = rig.complete_from(spliced, prompt, forced=tokens)
@@ -70,7 +71,7 @@ class Drift:
         return self._as_sent(turns, heal=True, pauses=True)
 
     def _as_sent(self, turns: list[Turn], *, heal: bool, pauses: bool) -> Iterator[float | None]:
-        with self.rig(heal=heal) as rig, self.rig() as exact:
+        with self.rig(heal=heal, kind=AheadRig) as rig, self.rig() as exact:
             for turn in turns:
                 tokens, reference = self.reference(exact, rig.vocabulary.tokenize(turn.prompt))
                 reply = rig.complete(turn.prompt, forced=tokens)

@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from tapster.native.errors import TapsterError
 from tapster.proxy.config import Config
+from tapster.proxy.dialects.ahead import ahead_routes
 from tapster.proxy.dialects.anthropic import MESSAGES
 from tapster.proxy.dialects.blocks import BlockApi
 from tapster.proxy.dialects.embeddings import embedding_routes
@@ -55,7 +56,7 @@ def build_app(service: Service, embedders: Embedders, site: Site, config: Config
         *(BlockApi(api, service, requests) for api in (MESSAGES, RESPONSES)),
     )
     routes = [route for api in apis for route in api.routes]
-    routes += embedding_routes(embedders)
+    routes += [*embedding_routes(embedders), *ahead_routes(service, requests)]
     routes += [_lacking(feature, path) for feature, paths in _LACKING.items() for path in paths]
     routes += [last_prompt_route(service.history), metrics_route(service)]
     dialects = {route.path: api.dialect for api in apis for route in api.routes}

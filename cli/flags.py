@@ -103,7 +103,11 @@ _EMBEDDING_FLAGS = (
 _CACHE_FLAGS = (
     ("--cache-mode", "MODE", "auto, splice, exact or off (auto)"),
     ("--cache-noticed-seconds", "S", "the least wait that auto splices to save (0.2)"),
-    ("--idle-seconds", "S", "the most work to do ahead after each request; 0 is none (no limit)"),
+    (
+        "--idle-seconds",
+        "S",
+        "the most work to do ahead after each request; 0 is none",
+    ),
     ("--cache-ram -cram", "MIB", "RAM for idle chats (a quarter of it, at most 8192)"),
     ("--cache-disk", "MIB", "disk for idle chats; 0 writes nothing (8192)"),
 )

@@ -24,6 +24,8 @@ class ModelInfo:
     bos: str
     eos: str
     control_spellings: tuple[str, ...]
+    # Of the tokens that end a reply.
+    ending_spellings: tuple[str, ...] = ()
     # A remote server that lays a chat out itself, and writes its own tool calls.
     takes_messages: bool = False
     tokenizes: bool = True
@@ -55,6 +57,7 @@ class Status:
     probed: Probed = field(default_factory=Probed)
     # Why the probe will not finish, if so.
     probe_failure: str | None = None
+    idle_tokens: int = 0
 
 
 @dataclass(frozen=True)

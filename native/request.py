@@ -119,6 +119,18 @@ class Thinking(Frozen):
         return (*self.opens, *self.closes, *self.markup)
 
 
+class Background(Frozen):
+    """For a request that nobody waits for. Any other request ends it, as cancelled.
+
+    A `certain` one runs at once. The others run only as far as the idle budget allows, and a
+    `late` one also waits for healing, and is then evaluated with more care.
+    """
+
+    need: Literal["certain", "likely", "late"]
+    # Without one, only the prompt is read. It also names the reply, for `promote`.
+    reply_seed: int | None = None
+
+
 class GenerationSettings(Frozen):
     """How a reply is written. A caller, a preset and the config may each set these."""
 
@@ -180,8 +192,7 @@ class EngineRequest(GenerationSettings):
     batch: str = ""
     # The batch has other prompts, which are no versions of this one.
     is_one_of_many: bool = False
-    # It only fills the cache, while nothing else runs, and writes no reply.
-    is_warmup: bool = False
+    background: Background | None = None
 
 
 def request_splice_ban(request: GenerationSettings, mode: CacheMode) -> str | None:

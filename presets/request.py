@@ -32,4 +32,3 @@ class Request:
     # These mean what they do in `EngineRequest`.
     owner: str = ""
     may_be_stored: bool = True
-    is_warmup: bool = False

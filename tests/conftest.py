@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from tapster.proxy.builds import choice
 from tests.support import quick_suite
+from tests.support.ahead_rig import AheadRig
 from tests.support.llama_source import llama_library
 from tests.support.rig import Rig
 from tests.support.server import no_downloads
@@ -77,10 +78,13 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 def rig(tiny_model):
-    """Opens engines on a tiny model, given by its kind, or on a model's path."""
+    """Opens engines on a tiny model, given by its kind, or on a model's path.
+
+    With `ahead`, it also guesses and writes spare swipes.
+    """
     with ExitStack() as stack:
 
-        def open_rig(model="llama", *, layers=LAYERS, **settings):
+        def open_rig(model="llama", *, layers=LAYERS, ahead=False, **settings):
             path = tiny_model(model, layers) if isinstance(model, str) else model
             # A second thread only slows a model this small.
             settings = {
@@ -88,6 +92,6 @@ def rig(tiny_model):
                 "threads": 1 if isinstance(model, str) else None,
                 **settings,
             }
-            return stack.enter_context(Rig(path, **settings))
+            return stack.enter_context((AheadRig if ahead else Rig)(path, **settings))
 
         yield open_rig

@@ -9,17 +9,16 @@ from tapster.native.arrays import Tokens
 from tapster.native.backend import Forgetting
 from tapster.native.cache.blocks import Block, RamBlock, clip, gaps
 from tapster.native.cache.disk.disk_file import UnreadableFile
-from tapster.native.cache.entry import Entry, Purpose
+from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
-from tapster.native.cache.payoff import Payoff
 from tapster.native.cache.planning.changes.outline import Outliner
 from tapster.native.cache.planning.changes.review import Sender
 from tapster.native.cache.planning.chooser import Chooser
 from tapster.native.cache.planning.plan import Plan, Run, Source, SpliceRules, Tier
 from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.cache.pools.pool import Pool
-from tapster.native.cache.pools.spacing import EDGE_MARGIN, REPLY_STEP
-from tapster.native.cache.store import SUPERSEDING_SHARE, Store
+from tapster.native.cache.pools.spacing import REPLY_STEP
+from tapster.native.cache.store import Store
 from tapster.native.errors import RestoreFailed
 
 # Each planned run, with the entry that holds its cells.
@@ -33,7 +32,7 @@ def _reused_tokens(entry: Entry, runs: Runs) -> int:
 
 def _is_superseded(entry: Entry, runs: Runs) -> bool:
     """Whether the new prompt holds so much of the entry that it is the same chat's next version."""
-    return _reused_tokens(entry, runs) >= SUPERSEDING_SHARE * len(entry.tokens)
+    return _reused_tokens(entry, runs) >= TUNING.same_chat_share * len(entry.tokens)
 
 
 class Cache:
@@ -42,7 +41,6 @@ class Cache:
         self.pool = pool
         self.store = store
         self.capacity = capacity
-        self.payoff = Payoff()
 
     def open(
         self,
@@ -53,20 +51,14 @@ class Cache:
         reuse: bool,
         rules: SpliceRules,
         adapters: Adapters = (),
-        purpose: Purpose = "chat",
+        is_provisional: bool = False,
         sender: Sender = _UNKNOWN,
     ) -> Lease:
         """Starts a lease that may use `room` cells, which the prompt must fit in."""
         lease = Lease(prompt, owner, self.capacity, adapters)
-        lease.entry.purpose = purpose
+        lease.entry.is_provisional = is_provisional
         plan, runs = self._plan(lease, room, rules, sender) if reuse else (Plan(), [])
-        if purpose != "guess":
-            self._credit_idle_work(runs)
-        if self.pool.has_checkpoints:
-            lease.entry.edges = {
-                edge - EDGE_MARGIN for edge in plan.edges if edge > TUNING.shortest_run
-            }
-            lease.checkpoints_due = self.pool.checkpoints_due(prompt) | lease.entry.edges
+        self.pool.plan_checkpoints(lease, plan.edges)
         lease.sources = [source for _, source in runs]
         self._load(lease, runs, room)
         lease.entry.exact = lease.exact_tokens = plan.exact
@@ -76,11 +68,6 @@ class Cache:
         )
         lease.no_splice_reason = plan.no_splice_reason
         return lease
-
-    def _credit_idle_work(self, runs: Runs) -> None:
-        for run, source in runs:
-            if run.length >= TUNING.shortest_run:
-                self.payoff.credit(source.readied_by)
 
     def _plan(
         self, lease: Lease, room: int, rules: SpliceRules, sender: Sender
@@ -93,7 +80,6 @@ class Cache:
                 (entry, tier)
                 for entry, tier in self.store.alike(new.owner, new.adapters)
                 if self.pool.cells_to_load(entry) <= room
-                and not (entry.is_being_renewed and new.purpose == "guess")
             ]
             offered = [(entry, self._as_source(entry, tier)) for entry, tier in stored]
             plan, lease.changes, new.lineage, lease.previous = self._chooser.choose(
@@ -137,8 +123,7 @@ class Cache:
         needed = max([lease.goal_cells, *(self.pool.cells_to_load(entry) for _, entry in runs)])
         spare_cells = room - needed
         donor = self._choose_donor(runs, spare_cells)
-        # A guess may be wrong, so whatever it is made from must stay.
-        if donor and (lease.entry.purpose == "guess" or self._is_worth_saving(donor, runs)):
+        if donor and self._is_worth_saving(donor, lease, runs):
             self._save(donor)
         self._save_runs_to_copy(runs, donor)
         self._clear_pool(donor, spare_cells)
@@ -176,13 +161,13 @@ class Cache:
         pool_holds_both = donor.cells <= spare_cells
         return None if would_leave_memory and pool_holds_both else donor
 
-    def _is_worth_saving(self, donor: Entry, runs: Runs) -> bool:
+    def _is_worth_saving(self, donor: Entry, lease: Lease, runs: Runs) -> bool:
+        if donor.gives_way_to(lease.goal):
+            return False
         if not _is_superseded(donor, runs):
             return self._fits_ram(donor) or self.store.disk is not None
-        if donor.purpose == "draft":
-            return False
-        # An old version shares its blocks with the new one, but a snapshot is a whole copy.
-        return self._fits_ram(donor) and not self.pool.uses_snapshots
+        # What is provisional may never be asked for, so whatever it is made from must stay.
+        return self._fits_ram(donor) and (lease.entry.is_provisional or self.pool.shares_blocks)
 
     def _save_runs_to_copy(self, runs: Runs, donor: Entry | None) -> None:
         """Runs from the pool's other chats reach the lease by way of saved blocks."""
@@ -241,8 +226,8 @@ class Cache:
         lease.prompt_is_read |= lease.length == lease.prompt_length
         before, written = lease.length, lease.length - lease.prompt_length
         has_passed_a_step = written >= REPLY_STEP and written % REPLY_STEP < evaluated
-        if lease.rewinds and self.pool.has_checkpoints and has_passed_a_step:
-            lease.checkpoints_due.add(lease.length)
+        if lease.rewinds and has_passed_a_step:
+            self.pool.want_checkpoint(lease, lease.length)
         with self._discarding_on_failure(lease):
             self.pool.advance(lease)
         lease.moved_tokens += lease.length - before
@@ -250,8 +235,7 @@ class Cache:
     def share_prefix(self, lease: Lease, length: int) -> bool:
         """Stores a running request's first tokens for others. False until it has got that far."""
         if lease.length < length:
-            if self.pool.has_checkpoints:
-                lease.checkpoints_due.add(length)
+            self.pool.want_checkpoint(lease, length)
             return False
         if length > lease.published and self._fits_ram(lease.entry):
             lease.published = length
@@ -269,7 +253,7 @@ class Cache:
 
     def forget(self, forgetting: Forgetting) -> None:
         for entry in [entry for entry in self.store.entries if forgetting.covers(entry.owner)]:
-            if forgetting.keeps_prefix and entry.purpose != "guess":
+            if forgetting.keeps_prefix:
                 entry.is_retracted, entry.spliced_reply = True, None
             else:
                 self.drop(entry)
@@ -307,17 +291,13 @@ class Cache:
             self.store.add(lease.entry, lease.previous)
             # It has taken from them what they were kept for.
             for entry, _ in self.store.alike(lease.entry.owner, lease.entry.adapters):
-                if entry.is_retracted and (
-                    lease.entry.purpose == "chat" or entry is not lease.previous
+                if entry.is_retracted and not (
+                    lease.entry.is_provisional and entry is lease.previous
                 ):
                     self.drop(entry)
             self.store.trim()
         elif lease.entry.sequence is not None:
             self.pool.evict(lease.entry)
-
-    def save_all(self) -> None:
-        for entry in self.store.residents:
-            self._save(entry)
 
     def read_latest(self) -> bool:
         """False if there was nothing to do."""
@@ -327,14 +307,13 @@ class Cache:
         """Saves ahead of need, so that the next request does not wait. It may leave a gap."""
         block = self.pool.block_cells
         for entry in self.store.residents:
-            for start, stop in entry.unsaved if entry.purpose != "draft" else ():
-                # Healing is about to lengthen a gap that ends where it stands.
-                growing = stop == entry.exact < len(entry.tokens) and stop - start < block
-                if not growing and self._fits_ram(entry):
+            for start, stop in entry.unsaved:
+                # Healing is about to lengthen a gap that ends where it stands, and the next
+                # request may well replace the end of a provisional entry.
+                is_growing = stop == entry.exact < len(entry.tokens) or entry.is_provisional
+                if not (is_growing and stop - start < block) and self._fits_ram(entry):
                     self.pool.save(entry, start, min(stop, start + block))
                     self.store.trim()
-                    if entry.purpose == "chat" and not entry.unsaved:
-                        self.payoff.note("saving", entry.readied_by)
                     return bool(entry.extents)
         return False
 
@@ -352,8 +331,7 @@ class Cache:
 
     def prepare_healing(self, entry: Entry) -> bool:
         """Puts what healing needs into the pool. False if the entry has had to go instead."""
-        is_ready = entry.healed_cells is not None or not self.pool.heals_by_rereading
-        if entry.sequence is not None and is_ready:
+        if self.pool.is_ready_to_heal(entry):
             return True
         if entry.sequence is not None:
             self._save(entry)
@@ -364,8 +342,7 @@ class Cache:
         if entry.sequence is not None:
             self.pool.evict(entry)
         entry.sequence = lease.sequence
-        if self.pool.heals_by_rereading:
-            entry.exact = entry.healed_cells = length
+        self.pool.begin_healing(entry, length)
         if entry not in self.store.entries:
             self.pool.evict(entry)
         return entry.sequence is not None

@@ -4,22 +4,17 @@ import time
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from tapster.native.adapters import Adapters
-from tapster.native.arrays import Tokens
+from tapster.native.arrays import Tokens, shared_prefix_length
 from tapster.native.cache.blocks import Block, Extent, gaps
-from tapster.native.cache.payoff import IdleKind
 from tapster.native.cache.planning.changes.lineage import Lineage
 from tapster.native.cache.planning.changes.review import Version
-from tapster.native.cache.planning.matching import Hashes, anchors_of
+from tapster.native.cache.planning.matching import Hashes, WindowIndex, anchors_of
+from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.fidelity.drift import SplicedReply
 from tapster.native.libllama.context import Slice
 from tapster.native.picture_tokens import cells_of
-
-# A draft is still being typed, and a guess has not been asked for. Neither replaces a chat, and
-# neither is written to disk.
-Purpose = Literal["chat", "draft", "guess"]
 
 
 @dataclass(eq=False)
@@ -48,11 +43,8 @@ class Entry:
     written_to_disk: bool = False
     # Where it was last written. It may have healed since.
     file: Path | None = None
-    purpose: Purpose = "chat"
-    # A guess that is being made again from better cells. Until then it serves only requests.
-    is_being_renewed: bool = False
-    # What idle time has done for it, until a request gains by that.
-    readied_by: set[IdleKind] = field(default_factory=set)
+    # Nobody has asked for it yet, so it replaces no chat and is not written to disk.
+    is_provisional: bool = False
     # What follows this many tokens is the reply.
     prompt_length: int | None = None
     lineage: Lineage = field(default_factory=Lineage)
@@ -73,10 +65,23 @@ class Entry:
         """Whether such a request may use its cells."""
         return self.owner == owner and self.adapters == adapters
 
+    def is_version_of(self, later: WindowIndex) -> bool:
+        """Whether the two are the same chat."""
+        return later.share_found(self.anchors) >= TUNING.same_chat_share
+
+    def gives_way_to(self, tokens: Tokens) -> bool:
+        """Whether it is a provisional prompt, with too little of its own to keep beside these."""
+        is_prompt = len(self.tokens) <= (self.prompt_length or 0)
+        own = len(self.tokens) - shared_prefix_length(self.tokens, tokens)
+        return self.is_provisional and is_prompt and own < TUNING.shortest_run
+
+    @property
+    def is_current(self) -> bool:
+        return not (self.is_provisional or self.superseded or self.is_retracted)
+
     @property
     def belongs_on_disk(self) -> bool:
-        is_current = self.purpose == "chat" and not (self.superseded or self.is_retracted)
-        return is_current and self.may_be_written and not self.written_to_disk
+        return self.is_current and self.may_be_written and not self.written_to_disk
 
     def slice(self, start: int, stop: int, *, wants_logits: bool = False) -> Slice:
         assert self.sequence is not None

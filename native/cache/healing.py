@@ -10,9 +10,8 @@ from tapster.native.cache.planning.matching import WindowIndex
 from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.fidelity.audit import Audit
 
-# Enough for a group's speakers, and a side request or two.
+# Enough for the versions of a chat that take turns, and a side request or two.
 _MOST_CHATS = 6
-_SAME_CHAT_SHARE = 0.5
 
 
 class Healer:
@@ -21,14 +20,11 @@ class Healer:
 
     def next_chat(self) -> Entry | None:
         """The latest chat that is not exact, unless a later version goes the same way."""
-        asked = [entry for entry in self._cache.store.entries if entry.purpose != "guess"]
+        asked = [entry for entry in self._cache.store.entries if not entry.is_provisional]
         recent = asked[::-1][:_MOST_CHATS]
         for number, entry in enumerate(recent):
-            is_old_draft = number and entry.purpose == "draft"
-            if (
-                self.is_due(entry)
-                and not is_old_draft
-                and not any(_goes_the_same_way(later, entry) for later in recent[:number])
+            if self.is_due(entry) and not any(
+                _goes_the_same_way(e, entry) for e in recent[:number]
             ):
                 return entry
         return None
@@ -48,12 +44,11 @@ class Healer:
         entry = self.next_chat()
         return len(entry.tokens) - entry.exact if entry else 0
 
-    def heal(self, count: int, interrupted: Callable[[], bool], entry: Entry | None = None) -> int:
-        """Heals the next chat, unless an entry is given. Returns how many tokens it made exact."""
-        entry = entry or self.next_chat()
+    def heal(self, entry: Entry, count: int, interrupted: Callable[[], bool]) -> int:
+        """Returns how many tokens it made exact."""
         # Held to the end, since a request that arrives meanwhile may push them out.
-        pictures = entry and self._pictures(entry)
-        if entry is None or pictures is None or not self._cache.prepare_healing(entry):
+        pictures = self._pictures(entry)
+        if pictures is None or not self._cache.prepare_healing(entry):
             return 0
         start, reply = entry.exact, entry.spliced_reply
         predictions = reply.predictions if reply else {}
@@ -65,16 +60,14 @@ class Healer:
         if reply and reply.drifts and entry.exact == len(entry.tokens):
             self._audit.record(statistics.fmean(reply.drifts), is_judged=reply.is_judged)
             entry.spliced_reply = None
-        if entry.purpose == "chat" and entry.exact == len(entry.tokens):
-            self._cache.payoff.note("healing", entry.readied_by)
         self._cache.store.trim()
         return entry.exact - start
 
 
 def _goes_the_same_way(later: Entry, entry: Entry) -> bool:
-    """Whether one chat's two versions agree up to the first moved run, as one speaker's do."""
+    """Whether one chat's two versions agree up to the first moved run."""
     return (
         later.is_like(entry.owner, entry.adapters)
         and shared_prefix_length(later.tokens, entry.tokens) + TUNING.late_seam >= entry.first_moved
-        and WindowIndex(later.tokens).share_found(entry.anchors) >= _SAME_CHAT_SHARE
+        and entry.is_version_of(WindowIndex(later.tokens))
     )

@@ -88,7 +88,7 @@ class Lease:
         return Slice(self.sequence, self.length, tokens, wants_logits, self.entry.adapters)
 
     def next_slice(self, most: int, *, last_apart: bool) -> Slice:
-        """A last token in a step of its own makes a send and its swipe round alike."""
+        """A last token in a step of its own makes a request and its repeat round alike."""
         start, end = self.length, self.goal_length
         stops = [end, start + most, *(at for at in self.checkpoints_due if at > start)]
         if last_apart and start < end - 1:

@@ -14,13 +14,10 @@ from tapster.native.cache.planning.plan import Tier
 _MOST_ENTRIES = 256
 # Old versions of a chat hold the lore that comes back and the other speakers' cards.
 _MOST_SUPERSEDED = 48
-# This many of them are worth more than any guess.
+# This many of them are worth more than any provisional entry.
 _VALUED_SUPERSEDED = 6
 # Those for this turn, and those for the last, from which they are quickly made.
-_MOST_UNASKED = 24
-SUPERSEDING_SHARE = 0.75
-# A draft that ends no more than this differently from the next is not worth keeping.
-_RETYPED_TOKENS = 64
+_MOST_PROVISIONAL = 24
 
 
 class Store:
@@ -55,36 +52,34 @@ class Store:
         """`previous` is the version that it follows, however few tokens the two share."""
         index, entry.last_used = WindowIndex(entry.tokens), time.time_ns()
         for older, tier in self.alike(entry.owner, entry.adapters):
-            if older.purpose == "chat" and entry.purpose != "chat":
+            if entry.is_provisional and not older.is_provisional:
                 continue
-            if older.purpose == "chat" and (
-                older is previous or index.share_found(older.anchors) >= SUPERSEDING_SHARE
-            ):
+            if not older.is_provisional and (older is previous or older.is_version_of(index)):
                 older.superseded = True
                 if self.disk:
                     self.disk.supersede(older)
-            if tier is Tier.RAM and (_contains(entry, older) or _replaces_draft(entry, older)):
+            if tier is Tier.RAM and _replaces(entry, older):
                 self.entries.remove(older)
         self.entries.append(entry)
 
-    def adopt(self, guess: Entry) -> None:
+    def adopt(self, entry: Entry) -> None:
         """It has been asked for after all, and is now the chat's latest version."""
-        if guess in self.entries:
-            self.entries.remove(guess)
-            guess.purpose = "chat"
-            self.add(guess)
+        if entry in self.entries:
+            self.entries.remove(entry)
+            entry.is_provisional = False
+            self.add(entry)
 
     def trim(self) -> None:
-        """Drops guesses and old versions, then moves chats to disk, until the budget holds."""
+        """Drops what is provisional or old, then moves chats to disk, until the budget holds."""
         idle = [entry for entry in self.entries if entry.sequence is None]
-        unasked = [entry for entry in idle if entry.purpose != "chat"]
+        provisional = [entry for entry in idle if entry.is_provisional]
         superseded = [entry for entry in idle if entry.superseded]
-        surplus = {*unasked[:-_MOST_UNASKED], *superseded[:-_MOST_SUPERSEDED]}
+        surplus = {*provisional[:-_MOST_PROVISIONAL], *superseded[:-_MOST_SUPERSEDED]}
         self.entries = [entry for entry in self.entries if entry not in surplus]
         if self._fits():
             return
-        self._drop([*superseded[:-_VALUED_SUPERSEDED], *unasked])
-        self._unsave([entry for entry in self.residents if entry.purpose != "chat"])
+        self._drop([*superseded[:-_VALUED_SUPERSEDED], *provisional])
+        self._unsave([entry for entry in self.residents if entry.is_provisional])
         self._drop([*superseded, *idle])
         self._unsave(self.residents)
 
@@ -113,7 +108,7 @@ class Store:
         for entry in residents:
             if self._over_budget() and entry.healed_cells is None:
                 entry.extents, entry.window = [], []
-                if entry.purpose == "guess":
+                if entry.is_provisional:
                     entry.checkpoints = {}
 
     def discard(self, source: Entry) -> None:
@@ -135,15 +130,9 @@ class Store:
         return [entry for entry in self.entries[::-1] if entry.belongs_on_disk]
 
 
-def _contains(entry: Entry, older: Entry) -> bool:
-    return (
-        shared_prefix_length(entry.tokens, older.tokens) == len(older.tokens)
-        and entry.exact >= older.exact
-        and entry.checkpoints.keys() >= older.checkpoints.keys()
-    )
-
-
-def _replaces_draft(entry: Entry, older: Entry) -> bool:
+def _replaces(entry: Entry, older: Entry) -> bool:
     shared = shared_prefix_length(entry.tokens, older.tokens)
-    is_alike = len(older.tokens) - shared <= min(shared, _RETYPED_TOKENS)
-    return older.purpose == "draft" and is_alike and entry.exact >= min(older.exact, shared)
+    contains = shared == len(older.tokens) and entry.checkpoints.keys() >= older.checkpoints.keys()
+    return (contains or older.gives_way_to(entry.tokens)) and entry.exact >= min(
+        older.exact, shared
+    )

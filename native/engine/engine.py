@@ -7,73 +7,68 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
+from typing import TypeVar
 
-from tapster.native.backend import CachedChat, Forgetting, ModelInfo, ReportProgress
+import psutil
+
+from tapster.native.adapters import adapters_in_force
+from tapster.native.backend import CachedChat, Forgetting, ModelInfo, ReportProgress, Status
 from tapster.native.cache.healing import Healer
-from tapster.native.engine.foresight import Foresight
-from tapster.native.engine.idle_work import IdleWork
+from tapster.native.engine.budget import Budget
 from tapster.native.engine.job import Job
-from tapster.native.engine.job_maker import JobMaker
 from tapster.native.engine.prober import Prober
 from tapster.native.engine.prompt import encode, forget_texts
 from tapster.native.engine.scheduler import Scheduler
 from tapster.native.engine.speculator import Speculator
 from tapster.native.engine.splice_policy import SplicePolicy
+from tapster.native.engine.upkeep import HEAL_AFTER_SECONDS, Upkeep
 from tapster.native.errors import SHUTTING_DOWN, EngineError, Unavailable
 from tapster.native.events import EventSink
 from tapster.native.fidelity.cases import LEAST_CONTEXT, Turns
 from tapster.native.loading.loader import Loaded, load
+from tapster.native.memory import MIB
 from tapster.native.request import CacheMode, EngineRequest
 from tapster.native.settings import EngineSpec
 
 log = logging.getLogger(__name__)
 
+# Its sender may have another background request, and healing would take the pool from that.
+_LINGER_SECONDS = 0.05
 
-@dataclass(frozen=True)
-class _Order:
-    """Something to do on the engine's thread."""
-
-    carry_out: Callable[[IdleWork], object]
-    done: threading.Event = field(default_factory=threading.Event)
+Result = TypeVar("Result")
 
 
 def assemble(
     loaded: Loaded, spec: EngineSpec, interrupted: Callable[[], bool]
-) -> tuple[Scheduler, IdleWork, JobMaker]:
+) -> tuple[Scheduler, Upkeep]:
     cache, audit, settings = loaded.cache, loaded.audit, spec.cache
     policy = SplicePolicy(settings.mode, loaded.splice_ban, audit, settings.noticed_seconds)
     speculator = None
     if spec.settings.speculate != "off" and spec.settings.draft_max:
         is_on_gpu = any(loaded.fit.placement.layers)
         speculator = Speculator(cache, loaded.drafter, spec.settings.draft_max, is_on_gpu=is_on_gpu)
-    scheduler = Scheduler(cache, spec.settings.parallel, policy, speculator, interrupted)
-    jobs = JobMaker(loaded.vocabulary, cache.capacity, policy, spec.adapters, cache.pool.gallery)
-    idle_work = IdleWork(
-        scheduler,
-        interrupted,
-        Foresight(scheduler, jobs),
-        Healer(cache, audit) if settings.heal else None,
-        Prober(cache, loaded.vocabulary, audit, interrupted),
-        settings.idle_seconds,
-    )
-    return scheduler, idle_work, jobs
+    budget = Budget(settings.idle_seconds)
+    scheduler = Scheduler(cache, spec.settings.parallel, policy, speculator, budget, interrupted)
+    healer = Healer(cache, audit) if settings.heal else None
+    prober = Prober(cache, loaded.vocabulary, audit, interrupted)
+    return scheduler, Upkeep(scheduler, interrupted, healer, prober)
 
 
 class Engine:
     def __init__(self, spec: EngineSpec, report: ReportProgress) -> None:
         """Returns once the model is loaded, or raises `StartupError`."""
-        # None asks the thread to end.
-        self._inbox: queue.SimpleQueue[Job | _Order | None] = queue.SimpleQueue()
-        self._closed = False
+        # What is to be done on the engine's thread. None asks it to end.
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._adapter_files, self._closed = spec.adapters, False
         loading: Future[Loaded] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(spec, report, loading), name="tapster-engine", daemon=True
         )
         self._thread.start()
         loaded = loading.result()
-        self._cache, self.audit = loaded.cache, loaded.audit
+        self._cache, self._audit = loaded.cache, loaded.audit
         placement = loaded.fit.placement
         self._gpu_layers = f"{sum(placement.layers)} of {loaded.fit.total_layers}"
         self._vocabulary = vocabulary = loaded.vocabulary
@@ -86,6 +81,7 @@ class Engine:
             bos=vocabulary.spelling(vocabulary.bos),
             eos=vocabulary.spelling(vocabulary.eos),
             control_spellings=tuple(map(vocabulary.spelling, sorted(vocabulary.controls))),
+            ending_spellings=tuple(map(vocabulary.spelling, sorted(vocabulary.endings))),
             sampling=loaded.sampling,
             cache_mode=spec.cache.mode,
             wants_probe=can_be_probed and spec.cache.mode == "auto",
@@ -97,22 +93,30 @@ class Engine:
         with ExitStack() as cleanup:
             try:
                 loaded = load(spec, cleanup, report)
-                scheduler, idle_work, self._jobs = assemble(loaded, spec, self._has_mail)
+                self._scheduler, self._upkeep = assemble(loaded, spec, self._has_mail)
             except Exception as error:
                 loading.set_exception(error)
                 return
-            self._speculator, self.prober = scheduler.speculator, idle_work.prober
             loading.set_result(loaded)
-            self._serve(scheduler, idle_work)
+            self._serve(self._scheduler, self._upkeep)
 
-    @property
-    def facts(self) -> tuple[tuple[str, str], ...]:
-        speculation = self._speculator.summary if self._speculator else "off"
-        return (
+    def status(self) -> Status:
+        """Read from outside the engine's thread, so that it never waits."""
+        speculator, budget, audit = self._scheduler.speculator, self._scheduler.budget, self._audit
+        facts = (
             ("Layers on the GPU", self._gpu_layers),
-            *self._cache.payoff.facts,
-            ("Speculation", speculation),
+            ("Speculation", speculator.summary if speculator else "off"),
+            ("Engine memory", f"{psutil.Process().memory_info().rss // MIB:,} MiB"),
+            ("Drift", audit.summary),
+            ("Evaluated in idle time", budget.summary),
         )
+        chats = tuple(
+            CachedChat(len(entry.tokens), entry.exact, tier.name)
+            for entry, tier in self._cache.store.placed()
+            if entry.is_current
+        )
+        failure = self._upkeep.prober.failure
+        return Status(facts, chats, audit.drift, audit.probed, failure, budget.spent_tokens)
 
     def _has_mail(self) -> bool:
         return not self._inbox.empty()
@@ -123,41 +127,36 @@ class Engine:
         self._inbox.put(None)
         self._thread.join()
 
-    def _serve(self, scheduler: Scheduler, idle_work: IdleWork) -> None:
+    def _serve(self, scheduler: Scheduler, upkeep: Upkeep) -> None:
         pause: float | None = 0
-        last_busy = time.monotonic()
-        while self._receive(scheduler, idle_work, pause):
+        idle_from = time.monotonic()
+        while self._receive(pause):
             try:
-                if scheduler.busy:
+                if upkeep.makes_way():
+                    head_start = 0 if scheduler.busy else HEAL_AFTER_SECONDS - _LINGER_SECONDS
                     scheduler.step()
-                    pause, last_busy = 0, time.monotonic()
+                    pause, idle_from = 0, time.monotonic() - head_start
                 else:
-                    pause = idle_work.step(time.monotonic() - last_busy)
+                    pause = upkeep.work(time.monotonic() - idle_from)
             except Exception as error:
                 # Whatever it was, the callers must hear of it and the next request must work.
                 log.exception("The engine failed and emptied its pool.")
                 scheduler.fail_running(EngineError(f"The engine failed: {error}"))
-                pause = 0 if scheduler.busy else None
+                pause = 0 if scheduler.waiting else None
         scheduler.stop_all(Unavailable(SHUTTING_DOWN))
         scheduler.cache.store.finish_writing()
         while scheduler.cache.write_next_entry():
             scheduler.cache.store.finish_writing()
 
-    def _receive(self, scheduler: Scheduler, idle_work: IdleWork, pause: float | None) -> bool:
+    def _receive(self, pause: float | None) -> bool:
         """Waits up to `pause` seconds, then empties the inbox. False once the engine must end."""
         with suppress(queue.Empty):
             while True:
                 mail = self._inbox.get(timeout=pause)
-                match mail:
-                    case None:
-                        idle_work.give_way()
-                        return False
-                    case Job() as job:
-                        idle_work.admit(job)
-                    case _Order(carry_out, done):
-                        idle_work.give_way()
-                        carry_out(idle_work)
-                        done.set()
+                self._upkeep.prober.give_way()
+                if mail is None:
+                    return False
+                mail()
                 pause = 0
         return True
 
@@ -165,33 +164,37 @@ class Engine:
         """The events are appended on the engine's thread."""
         if self._closed:
             raise Unavailable(SHUTTING_DOWN)
-        job = self._jobs.make(request, events)
-        self._inbox.put(job)
+        job = Job(
+            request,
+            self._vocabulary,
+            self._cache.capacity,
+            events,
+            cuts_in_steps=self._scheduler.policy.cuts_in_steps(request),
+            adapters=adapters_in_force(request.lora, self._adapter_files),
+            gallery=self._cache.pool.gallery,
+        )
+        self._inbox.put(partial(self._scheduler.submit, job))
         return job
 
-    def _order(self, carry_out: Callable[[IdleWork], object]) -> None:
-        self._inbox.put(order := _Order(carry_out))
-        order.done.wait()
+    def _order(self, work: Callable[[], Result]) -> Result:
+        done: Future[Result] = Future()
+        self._inbox.put(lambda: done.set_result(work()))
+        return done.result()
+
+    def promote(self, seed: int) -> bool:
+        return self._order(partial(self._scheduler.promote, seed))
 
     def forget(self, forgetting: Forgetting) -> None:
-        self._order(lambda idle_work: idle_work.forget(forgetting))
+        self._order(partial(self._scheduler.forget, forgetting))
         self._cache.store.finish_writing()
         forget_texts()
 
     def start_probe(self, turns: Turns) -> None:
         """It runs in idle time, as far as the model's record lacks it."""
-        self._order(lambda idle_work: setattr(idle_work.prober, "turns", turns))
+        self._order(partial(setattr, self._upkeep.prober, "turns", turns))
 
     def splices_cuts(self, mode: CacheMode) -> bool:
-        return self._jobs.policy.splices_cuts(mode)
-
-    def cached_chats(self) -> tuple[CachedChat, ...]:
-        """Newest first. Read from outside the engine's thread, so that it never waits."""
-        return tuple(
-            CachedChat(len(entry.tokens), entry.exact, tier.name)
-            for entry, tier in self._cache.store.placed()
-            if not (entry.superseded or entry.is_retracted) and entry.purpose != "guess"
-        )
+        return self._scheduler.policy.splices_cuts(mode)
 
     def tokenize(self, text: str, add_bos: bool, parse_special: bool) -> list[int]:
         return encode([text], self._vocabulary, add_bos=add_bos, parse_special=parse_special)

@@ -6,7 +6,6 @@ from collections import deque
 
 from tapster.native.adapters import Adapters
 from tapster.native.arrays import Logits
-from tapster.native.cache.entry import Purpose
 from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.planning.changes.review import Sender
@@ -32,7 +31,7 @@ from tapster.native.sampling.thinking_budget import ThinkingBudget
 
 
 def _longest_reply(request: EngineRequest, room: int) -> int:
-    if request.is_warmup:
+    if request.background and request.background.reply_seed is None:
         return 0
     return room if request.max_tokens is None else min(room, request.max_tokens)
 
@@ -48,15 +47,12 @@ class Job:
         cuts_in_steps: bool = False,
         adapters: Adapters = (),
         gallery: Gallery | None = None,
-        is_unasked: bool = False,
-        is_thorough: bool = False,
-        seed: int | None = None,
     ) -> None:
-        """`seed` is for a request that has none. Raises `RequestError` for one that cannot run."""
-        self.is_unasked = is_unasked
+        """Raises `RequestError` for a request that cannot run."""
+        # Both are None for a request that somebody waits for.
+        self.need = request.background.need if request.background else None
+        self.reply_seed = request.background.reply_seed if request.background else None
         self.is_forgotten = False
-        # For a guess that has time to spare.
-        self.is_thorough = is_thorough
         self.request, self._context = request, context
         self.events, self.adapters = events, adapters
         self.prompt = fit_prompt(
@@ -69,7 +65,12 @@ class Job:
 
             self._grammar = Grammar(request.constraint, vocabulary, thinking)
         self.sampler = Sampler(
-            request.sampling, vocabulary, self.prompt.text_tokens, context, self._grammar, seed
+            request.sampling,
+            vocabulary,
+            self.prompt.text_tokens,
+            context,
+            self._grammar,
+            self.reply_seed,
         )
         self._markup = self._grammar.markup_tokens if self._grammar else frozenset()
         self._markup |= vocabulary.controls_in(thinking.markers) if thinking else set()
@@ -79,7 +80,6 @@ class Job:
         self.max_tokens = _longest_reply(request, room=context - self.prompt.cells)
         self.lease: Lease | None = None
         self._cancelled = threading.Event()
-        self._sent: list[str] = []
         self._reply: list[int] = []
         self._vocabulary = vocabulary
         banned = request.sampling.banned_phrases
@@ -101,16 +101,6 @@ class Job:
         return self._prompt_done is not None
 
     @property
-    def text(self) -> str:
-        return "".join(self._sent)
-
-    @property
-    def purpose(self) -> Purpose:
-        if self.is_unasked:
-            return "guess"
-        return "draft" if self.request.is_warmup else "chat"
-
-    @property
     def sender(self) -> Sender:
         request, texts = self.request, self.request.system_texts
         room = request.prompt_room(self._context)
@@ -129,10 +119,6 @@ class Job:
         self.is_forgotten = True
         if self.lease:
             self.lease.entry.may_be_written = False
-
-    def stand_in_for(self, asked: "Job") -> None:
-        """From now on it is that request's reply, and ends when that is cancelled."""
-        self.is_unasked, self._cancelled = False, asked._cancelled
 
     def begin(self, lease: Lease, admitted: float) -> None:
         """`admitted` is when the job left the queue, before the cache worked on it."""
@@ -250,7 +236,6 @@ class Job:
         while self._unsent and (last or self._unsent[0][0] < self._text.released):
             tokens.append(self._unsent.popleft()[1])
         if text or tokens:
-            self._sent.append(text)
             self.events.append(Text(text, tuple(tokens)))
 
     def finish(self, finish: Finish) -> None:

@@ -39,14 +39,18 @@ class Prober:
         """Whether splicing waits for it."""
         return self._audit.ban is not None
 
-    def step(self) -> bool:
+    @property
+    def is_due(self) -> bool:
+        has_case = self._audit.probed.next_case and self.turns and not self.failure
+        return bool(has_case) and (self.is_urgent or self._cache.has_room_to_spare)
+
+    def work(self) -> bool:
         """False if there was nothing to do."""
-        case = self._audit.probed.next_case
+        if self._steps is None and self.is_due:
+            assert self._audit.probed.next_case and self.turns
+            self._steps = self._run(self._audit.probed.next_case, self.turns)
         if self._steps is None:
-            has_room = self.is_urgent or self._cache.has_room_to_spare
-            if self.failure or not (case and self.turns and has_room):
-                return False
-            self._steps = self._run(case, self.turns)
+            return False
         next(self._steps, None)
         return True
 
@@ -80,7 +84,7 @@ class Prober:
         rules = SpliceRules() if way == "spliced" else _EXACT
         reuse = way in ("spliced", "exact")
         lease = cache.open(
-            tokens, _OWNER, cache.capacity, reuse=reuse, rules=rules, purpose="guess"
+            tokens, _OWNER, cache.capacity, reuse=reuse, rules=rules, is_provisional=True
         )
         most = min(_UNEVEN_BATCH if way == "uneven" else FAST_BATCH, context.batch_size)
         reply, rows, seconds, is_kept = list[int](), list[Logits](), 0.0, False

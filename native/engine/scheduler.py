@@ -1,6 +1,7 @@
-"""Runs several requests in one batch over one pool of cells."""
+"""Runs several requests in one batch over one pool of cells, or else one in the background."""
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +9,9 @@ from dataclasses import replace
 from tapster.native.arrays import Logits, shared_prefix_length
 from tapster.native.backend import Forgetting
 from tapster.native.cache.cache import Cache
+from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
+from tapster.native.engine.budget import Budget
 from tapster.native.engine.job import Job
 from tapster.native.engine.pace import Pace
 from tapster.native.engine.speculator import Speculator
@@ -17,7 +20,6 @@ from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Finish
 from tapster.native.libllama.context import Slice
 from tapster.native.libllama.padding import FAST_BATCH
-from tapster.native.request import EngineRequest
 
 # Cells set aside for a reply when it starts or resumes, so that few need parking.
 _HEADROOM = 128
@@ -26,8 +28,6 @@ _SHARED_STEP_SECONDS = 0.25
 # On a GPU a request waits for a slice of idle work to end. A CPU breaks the slice off, so there
 # it may take longer, and is never too short for the fast kernel.
 _IDLE_STEP_SECONDS = 0.1
-# More than a group answers without a pause.
-_MOST_ANSWERED = 12
 # A shorter prefix is evaluated again faster than it is waited for.
 _SHORTEST_SHARED = 8
 
@@ -39,15 +39,18 @@ class Scheduler:
         parallel: int,
         policy: SplicePolicy,
         speculator: Speculator | None,
+        budget: Budget,
         interrupted: Callable[[], bool],
     ) -> None:
         self.cache, self.speculator, self._interrupted = cache, speculator, interrupted
         self.idle_pace = Pace(_IDLE_STEP_SECONDS, FAST_BATCH, cache.pool.context.batch_size)
-        # Requests and their replies, for whoever learns from them.
-        self.answered: deque[tuple[EngineRequest, str]] = deque(maxlen=_MOST_ANSWERED)
+        self.budget = budget
+        # The last reply that was written in the background: its seed, prompt length and cells.
+        self._written: tuple[int, int, weakref.ref[Entry]] | None = None
+        self._expected: weakref.ref[Entry] | None = None
         self._context = cache.pool.context
         self._parallel = parallel
-        self._policy = policy
+        self.policy = policy
         self._shared_pace = Pace(_SHARED_STEP_SECONDS, 16, self._context.batch_size)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Lease] = {}
@@ -55,15 +58,55 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         """With work that somebody has asked for."""
-        return not all(job.is_unasked for job in (*self.running, *self.waiting))
+        return any(job.need is None for job in (*self.running, *self.waiting))
+
+    @property
+    def background_job(self) -> Job | None:
+        return next((job for job in (*self.running, *self.waiting) if job.need), None)
+
+    @property
+    def expected(self) -> Entry | None:
+        """The one prompt that is known to come next."""
+        entry = self._expected() if self._expected else None
+        return entry if entry in self.cache.store.entries else None
+
+    def submit(self, job: Job) -> None:
+        if background := self.background_job:
+            self.drop(background)
+        if job.need is None:
+            self._count_asked(len(job.prompt.tokens))
+        self.waiting.append(job)
+
+    def _count_asked(self, prompt_tokens: int) -> None:
+        self._expected = None
+        self.budget.earn(prompt_tokens)
+
+    def promote(self, seed: int) -> bool:
+        """Whether a background reply, begun or finished, now counts as asked for."""
+        job, (written, self._written) = self.background_job, (self._written, None)
+        if job and job.reply_seed == seed and job.is_writing and not job.cancelled:
+            job.need = None
+            self._count_asked(len(job.prompt.tokens))
+            return True
+        if written is None or written[0] != seed:
+            return False
+        if entry := written[2]():
+            self.cache.store.adopt(entry)
+        self._count_asked(written[1])
+        return True
 
     def step(self) -> None:
         self._drop_cancelled()
         self._park_overflow()
+        background = self.background_job
+        is_new = background is not None and background.lease is None
         self._admit_waiting()
+        # What it will cost is known only now, and the budget has yet to allow that.
+        if is_new and background in self.running:
+            return
         if self._speculate() or not (batch := self._fill_batch()):
             return
-        if any(job.is_unasked for job in batch):
+        if any(job.need for job in batch):
             self._decode_unless_interrupted(*batch.popitem())
             return
         for (job, part), logits in zip(batch.items(), self._decode(batch), strict=True):
@@ -74,7 +117,7 @@ class Scheduler:
         if self.speculator is None or len(self.running) != 1:
             return False
         ((job, lease),) = self.running.items()
-        if job.is_unasked or not job.is_writing or lease.tokens_to_evaluate != 1:
+        if job.need or not job.is_writing or lease.tokens_to_evaluate != 1:
             return False
         self._conclude(job, self.speculator.write(job, lease))
         return True
@@ -82,16 +125,17 @@ class Scheduler:
     def _decode_unless_interrupted(self, job: Job, part: Slice) -> None:
         started = time.perf_counter()
         is_done, logits = self._context.decode_unless(part, self._interrupted)
+        seconds = time.perf_counter() - started
+        self.budget.spend(len(part.tokens) * is_done, seconds)
         if not is_done:
             self.cache.rewind(self.running[job], self.running[job].length)
             return
         if len(part.tokens) >= FAST_BATCH:
-            self.idle_pace.record(len(part.tokens), time.perf_counter() - started)
+            self.idle_pace.record(len(part.tokens), seconds)
         self._record(job, part, logits)
 
     def drop(self, job: Job) -> None:
-        if job in self.running or job in self.waiting:
-            self._retire(job, "cancelled")
+        self._retire(job, "cancelled")
 
     def fail_running(self, error: TapsterError) -> None:
         for job in self.running:
@@ -107,20 +151,16 @@ class Scheduler:
 
     def forget(self, forgetting: Forgetting) -> None:
         """A reply that is being written goes on, and leaves nothing in the cache."""
+        if background := self.background_job:
+            self.drop(background)
         for job in (*self.running, *self.waiting):
             if forgetting.covers(job.request.owner):
                 job.forget()
         self.cache.forget(forgetting)
         if self.speculator and not self.running:
             self.speculator.forget()
-        kept = [turn for turn in self.answered if not forgetting.covers(turn[0].owner)]
-        self.answered = deque(kept, _MOST_ANSWERED)
 
     def _drop_cancelled(self) -> None:
-        if any(not job.request.is_warmup for job in self.waiting):
-            for job in self.running:
-                if job.request.is_warmup:
-                    job.cancel()
         for job in [job for job in (*self.running, *self.waiting) if job.cancelled]:
             self._retire(job, "cancelled")
 
@@ -131,14 +171,23 @@ class Scheduler:
             job.events.append(outcome)
         else:
             job.finish(outcome)
-            if job.purpose == "chat" and not job.is_forgotten:
-                self.answered.append((job.request, job.text))
         if job.lease:
-            keep = self._policy.mode(job.request) != "off" and not isinstance(outcome, EngineError)
-            job.lease.entry.purpose = job.purpose
+            keep = self.policy.mode(job.request) != "off" and not isinstance(outcome, EngineError)
+            job.lease.entry.is_provisional = job.need is not None
             self.cache.close(job.lease, keep=keep and not job.is_forgotten)
+            if job.need and outcome != "cancelled":
+                self._keep_in_mind(job, job.lease.entry)
             # Whoever still holds the job must not keep blocks alive that the cache has dropped.
             job.lease = None
+
+    def _keep_in_mind(self, job: Job, entry: Entry) -> None:
+        if job.reply_seed is not None:
+            self._written = job.reply_seed, len(job.prompt.tokens), weakref.ref(entry)
+            return
+        is_certain = job.need == "certain"
+        if is_certain and self.expected and self.expected.owner == entry.owner:
+            self.cache.drop(self.expected)
+        self._expected = weakref.ref(entry) if is_certain else None
 
     def _free_cells(self) -> int:
         return self.cache.capacity - sum(lease.goal_cells for lease in self.running.values())
@@ -152,8 +201,8 @@ class Scheduler:
         self.cache.make_room(self._free_cells())
 
     def _admit_waiting(self) -> None:
-        for job in sorted(self.waiting, key=lambda job: job.request.is_warmup):
-            if len(self.running) >= (1 if job.request.is_warmup else self._parallel):
+        for job in sorted(self.waiting, key=lambda job: job.need is not None):
+            if len(self.running) >= (1 if job.need else self._parallel):
                 return
             # A batch has one set of adapters, and a switch costs too much to make at every step.
             if any(other.adapters != job.adapters for other in self.running):
@@ -190,7 +239,7 @@ class Scheduler:
 
     def _reuses(self, job: Job) -> bool:
         # The cache holds no logits to score a prompt with.
-        return self._policy.mode(job.request) != "off" and not job.request.score_prompt
+        return self.policy.mode(job.request) != "off" and not job.request.score_prompt
 
     def _open(self, job: Job, room: int) -> Lease:
         if job.lease:
@@ -202,13 +251,13 @@ class Scheduler:
             job.request.owner,
             room,
             reuse=self._reuses(job),
-            rules=replace(self._policy.rules(job.request), is_thorough=job.is_thorough),
+            rules=replace(self.policy.rules(job.request), is_thorough=job.need == "late"),
             adapters=job.adapters,
-            purpose=job.purpose,
+            is_provisional=job.need is not None,
             sender=job.sender,
         )
-        if not job.is_unasked:
-            self._policy.follow(job.request, lease)
+        if job.need is None:
+            self.policy.follow(job.request, lease)
         job.begin(lease, admitted)
         return lease
 
@@ -221,12 +270,10 @@ class Scheduler:
         room = self._context.batch_size - len(batch)
         if batch:
             room = min(room, self._shared_pace.tokens)
-        elif any(job.is_unasked for job in self.running):
+        elif any(job.need for job in self.running):
             room = self.idle_pace.tokens
-        elif any(job.request.is_warmup for job in self.running):
-            room = min(room, max(FAST_BATCH, self._shared_pace.tokens))
         reading = [(job, lease) for job, lease in self.running.items() if job not in batch]
-        # The prompt with the least left goes first, so a swipe never waits for a cold chat.
+        # The prompt with the least left goes first, so a cached one never waits for a cold chat.
         for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
             if room > 0:
                 batch[job] = self._next_slice(job, lease, room)
@@ -242,9 +289,9 @@ class Scheduler:
         return self.cache.pool.narrowed(part, job.prompt.tokens)
 
     def _must_round_alike(self, job: Job) -> bool:
-        """Whether a send and its swipe must agree to the last bit, which costs a step."""
+        """Whether a request and its repeat must agree to the last bit, which costs a step."""
         request = job.request
-        is_exact = request.is_repeatable or self._policy.mode(request) in ("exact", "off")
+        is_exact = request.is_repeatable or self.policy.mode(request) in ("exact", "off")
         # A batch's prompts round by their company anyway.
         return is_exact and not (request.is_one_of_many or job.is_writing)
 
@@ -256,7 +303,7 @@ class Scheduler:
         if read := sum(len(part.tokens) for part in batch.values()) - len(replying):
             seconds = time.perf_counter() - started
             self._shared_pace.record(read, seconds)
-            self._policy.record_reading(read, seconds)
+            self.policy.record_reading(read, seconds)
         return logits
 
     def _record(self, job: Job, part: Slice, logits: Logits | None) -> None:

@@ -17,17 +17,15 @@ from tapster.native.engine.job import Job
 from tapster.native.errors import EngineError
 from tapster.native.events import Finish
 from tapster.native.speculation.drafter import Drafter
-from tapster.native.speculation.gain import Account, StepCosts, best_length
+from tapster.native.speculation.gain import Acceptance, StepCosts, best_length
 from tapster.native.speculation.lookup import Found, HitRates, look_up
-
-_FIRST_CHANCE = 0.7
-_NEWEST_WEIGHT = 0.03
 
 
 class _Draft(NamedTuple):
     tokens: list[int]
     # Whether the drafter was asked, even if it had nothing to say.
     is_drafters: bool = False
+    is_trial: bool = False
 
 
 class Speculator:
@@ -37,7 +35,7 @@ class Speculator:
         self._cache, self._drafter = cache, drafter
         self._most = min(most, cache.pool.context.batch_size - 1)
         self._costs = StepCosts(is_on_gpu=is_on_gpu)
-        self._account, self._drafter_chance = Account(), _FIRST_CHANCE
+        self._acceptance = Acceptance(drafter.assumed_cost if drafter else 0)
         self._reply: tuple[int, int] | None = None
         self._rates = HitRates()
         self.drafted = self.accepted = 0
@@ -49,7 +47,7 @@ class Speculator:
         if self.drafted:
             effect = "cost" if self._saved_seconds < 0 else "saved"
             text += f", which {effect} {abs(self._saved_seconds):.1f} s"
-        if self._drafter and self._account.is_resting:
+        if self._drafter and self._acceptance.rest:
             return f"{text}; {self._drafter.name} did not pay and is resting"
         return text
 
@@ -70,7 +68,13 @@ class Speculator:
             self._drafter.observe(lease.goal, len(written))
         # Those that must be evaluated again are a cost of this step.
         replayed = max(0, lease.tokens_to_evaluate - 1) if draft.tokens else 0
-        self._book(draft, right, drafting_seconds + seconds, replayed)
+        self.drafted, self.accepted = self.drafted + len(draft.tokens), self.accepted + right
+        if (plain := self._costs.plain_seconds) and (draft.tokens or draft.is_drafters):
+            saved_steps = 2 + right - self._costs.measured(replayed + 1)
+            self._saved_seconds += saved_steps * plain - drafting_seconds - seconds
+        if draft.is_drafters:
+            cost = drafting_seconds / plain
+            self._acceptance.record(len(draft.tokens), right, cost, was_trial=draft.is_trial)
         self._costs.record(1 + len(draft.tokens), seconds)
         return outcome
 
@@ -89,14 +93,12 @@ class Speculator:
         copied = best_length(
             self._rates.chances(found)[:most] if found else (), cost, replays=replays
         )
-        if drafter and most and self._costs.plain_seconds and not self._account.is_resting:
-            chances = [self._drafter_chance] * most
-            drafted = best_length(chances, cost, replays=replays, each=drafter.assumed_cost)
-            if not drafted.length:
-                self._account.forfeit_savings()
+        if drafter and most and self._costs.plain_seconds and self._acceptance.is_due():
+            chances = [self._acceptance.chance] * most
+            drafted = best_length(chances, cost, replays=replays, each=self._acceptance.cost)
             if drafted.gain >= copied.gain:
-                # Even a drafter that looks useless is tried, for as long as its account allows.
-                return _Draft(drafter.propose(tokens, max(1, drafted.length)), is_drafters=True)
+                proposed = drafter.propose(tokens, max(1, drafted.length))
+                return _Draft(proposed, is_drafters=True, is_trial=not drafted.length)
         return _Draft(found.following[: copied.length].tolist() if found else [])
 
     def _try(
@@ -123,20 +125,6 @@ class Speculator:
         kept = cache.pool.end_trial(lease, 1 + len(draft), 1 + right) if draft else 1
         cache.advance(lease, kept)
         return outcome, right, seconds
-
-    def _book(self, draft: _Draft, right: int, seconds: float, replayed: int) -> None:
-        self._account.allow()
-        plain = self._costs.plain_seconds
-        self.drafted, self.accepted = self.drafted + len(draft.tokens), self.accepted + right
-        if not plain or not (draft.tokens or draft.is_drafters):
-            return
-        saved = 1 + right - seconds / plain - (self._costs.measured(replayed + 1) - 1)
-        self._saved_seconds += saved * plain
-        if draft.is_drafters:
-            self._account.book(saved)
-            # Having nothing to say counts as a miss.
-            for number in range(min(right + 1, len(draft.tokens) or 1)):
-                self._drafter_chance += _NEWEST_WEIGHT * ((number < right) - self._drafter_chance)
 
     def forget(self) -> None:
         if self._drafter:

@@ -35,7 +35,7 @@ class Reuse:
     @property
     def description(self) -> str:
         if self.splice_ban:
-            kind = "from checkpoints" if self.pool.uses_snapshots else "of prefixes"
+            kind = "of prefixes" if self.pool.shares_blocks else "from checkpoints"
             return f"exact reuse {kind}, as {self.splice_ban}"
         return "splices, by editing saved state" if self.edits_state else "splices"
 

@@ -62,6 +62,11 @@ class Start(Command[str]):
 
 
 @dataclass(frozen=True)
+class Promote(Command[bool]):
+    seed: int
+
+
+@dataclass(frozen=True)
 class Tokenize(Command[list[int]]):
     text: str
     add_bos: bool

@@ -111,6 +111,10 @@ class LocalBackend:
         child = await self._running()
         return await child.start(request)
 
+    async def promote(self, seed: int) -> bool:
+        """Whether the background reply with this seed now counts as asked for."""
+        return await (await self._running()).call(messages.Promote(seed))
+
     async def count_tokens(self, text: str, *, add_bos: bool) -> int:
         if self.info.sees_pictures and MARK.search(text):
             return await (await self._running()).call(messages.CountWithPictures(text, add_bos))

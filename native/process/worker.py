@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import psutil
 
-from tapster.native.backend import ModelInfo, Status
+from tapster.native.backend import ModelInfo
 from tapster.native.embedding.embedder import Embedder
 from tapster.native.engine.engine import Engine
 from tapster.native.engine.job import Job
@@ -21,7 +21,6 @@ from tapster.native.errors import UNEXPLAINED, EngineError, TapsterError
 from tapster.native.events import Done, Event, Text
 from tapster.native.libllama import library
 from tapster.native.loading.fitting import dry_run
-from tapster.native.memory import MIB
 from tapster.native.process import messages
 from tapster.native.request import EngineRequest
 from tapster.native.settings import EngineSpec
@@ -142,12 +141,9 @@ class _Worker:
             case messages.TryCpu() | messages.TryGpus():
                 _try(command)
             case messages.GetStatus():
-                # Asked here, since on Windows the process that the parent started is a launcher.
-                memory = f"{psutil.Process().memory_info().rss // MIB:,} MiB"
-                audit = self._engine.audit
-                facts = (*self._engine.facts, ("Engine memory", memory), ("Drift", audit.summary))
-                chats, failure = self._engine.cached_chats(), self._engine.prober.failure
-                return Status(facts, chats, audit.drift, audit.probed, failure)
+                return self._engine.status()
+            case messages.Promote(seed):
+                return self._engine.promote(seed)
             case messages.Forget(forgetting):
                 self._engine.forget(forgetting)
             case messages.StartProbe(turns):

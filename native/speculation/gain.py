@@ -12,11 +12,10 @@ _CPU_TILE = (1, 1.3, 1.45, 1.6)
 _GPU_SLOPE = 0.08
 _LEAST_GAIN = 1.08
 _NEWEST_WEIGHT = 0.2
-# A drafter starts with this much to lose. When it is gone, it rests until it has that much again.
-_STAKE = 16
-_MOST_CREDIT = 100
-# Its allowance for each plain step, which is the most that a useless drafter costs in the long run.
-_ALLOWANCE = 0.015
+_FIRST_CHANCE = 0.7
+_NEWEST_TOKEN_WEIGHT = 0.05
+# In steps. A drafter that does not pay is tried again after a rest that doubles up to this.
+_LONGEST_REST = 128
 
 
 class Choice(NamedTuple):
@@ -79,20 +78,25 @@ class StepCosts:
             self._measured[tokens] = min(cost, cost + 0.05 * (self.assumed(tokens) - cost))
 
 
-class Account:
-    """The time that a drafter has saved, less the time that it has taken."""
+class Acceptance:
+    """How often a drafter is right and what a token costs, with a rest if that does not pay."""
 
-    def __init__(self) -> None:
-        self._credit = float(_STAKE)
-        self.is_resting = False
+    def __init__(self, assumed_cost: float) -> None:
+        self.chance, self.cost = _FIRST_CHANCE, assumed_cost
+        self.rest = self._rest_left = 0
 
-    def book(self, steps: float) -> None:
-        self._credit = min(_MOST_CREDIT, self._credit + steps)
-        self.is_resting = self._credit < (_STAKE if self.is_resting else 0)
+    def is_due(self) -> bool:
+        """Call it once for each step."""
+        self._rest_left -= 1
+        return self._rest_left < 0
 
-    def forfeit_savings(self) -> None:
-        """What it saved on other text is no reason to go on losing time on this one."""
-        self._credit = min(self._credit, _STAKE)
-
-    def allow(self) -> None:
-        self.book(_ALLOWANCE)
+    def record(self, drafted: int, right: int, cost: float, *, was_trial: bool) -> None:
+        """Having nothing to say counts as a miss. A trial is a draft that did not look worth it."""
+        drafted = max(1, drafted)
+        for number in range(min(right + 1, drafted)):
+            self.chance += _NEWEST_TOKEN_WEIGHT * ((number < right) - self.chance)
+        # A draft that first had to read the prompt says little of the next.
+        self.cost += _NEWEST_WEIGHT * (min(cost / drafted, 2 * self.cost) - self.cost)
+        # With a token right, it would have paid if the drafter takes under half a step.
+        is_wasted = was_trial and not (right and self.cost < 0.5)
+        self.rest = self._rest_left = min(_LONGEST_REST, 2 * self.rest + 1) if is_wasted else 0

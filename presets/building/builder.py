@@ -82,6 +82,7 @@ class PromptBuilder:
         engine_request = EngineRequest(
             **prompt.settings.for_engine(),
             prompt=pieces,
+            pictures=request.pictures,
             chat=prompt.chat,
             constraint=prompt.constraint,
             thinking=thinking,
@@ -91,7 +92,6 @@ class PromptBuilder:
             edition=edition,
             owner=request.owner,
             may_be_stored=request.may_be_stored,
-            is_warmup=request.is_warmup,
         )
         reply_format = replace(prompt.reply_format, rules=rules)
         if rules.show_prefix:

@@ -1,1 +1,1 @@
-"""Guesses a chat's next prompt from its last turns. Text in, text out, and no model."""
+"""Has a local model read what it is likely to be asked next, as background requests."""

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cache
 from itertools import pairwise, product
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,13 +35,21 @@ class _Speaker(NamedTuple):
     cue: str
 
 
-def guess_next(chat: Sequence[Turn[Any]], count: CountTokens) -> list[Guess]:
+def reply_as_message(chat: Sequence[Turn]) -> str:
+    """The last reply as the frontend will send it back, or nothing if that is not known."""
+    wrapping = learn_wrapping(
+        [(a.cue, a.reply, b.messages[b.reply_index]) for a, b in pairwise(chat)]
+    )
+    last = chat[-1]
+    return wrapping.message(last.cue, last.reply) if wrapping and last.reply.strip() else ""
+
+
+def guess_next(chat: Sequence[Turn], count: CountTokens) -> list[Guess]:
     """The likeliest first. `chat` is its last turns in order, each holding the reply before it."""
-    examples = [(a.cue, a.reply, b.messages[b.reply_index]) for a, b in pairwise(chat)]
-    if not (wrapping := learn_wrapping(examples)) or not chat[-1].reply.strip():
+    if not (reply := reply_as_message(chat)):
         return []
-    layouts, count = lay_out(chat), cache(count)
-    history = (*layouts[-1].history, wrapping.message(chat[-1].cue, chat[-1].reply))
+    layouts = lay_out(chat)
+    history = (*layouts[-1].history, reply)
     opening, room = _user_opening(layouts), _room(chat, layouts, count)
     # Whole prompts are long, so the options are summed before any is written out.
     prompts: dict[tuple[Any, ...], float] = defaultdict(float)
@@ -129,7 +136,7 @@ def _user_opening(layouts: Sequence[Layout]) -> str:
     return found[0] if found else ""
 
 
-def _room(chat: Sequence[Turn[Any]], layouts: Sequence[Layout], count: CountTokens) -> int | None:
+def _room(chat: Sequence[Turn], layouts: Sequence[Layout], count: CountTokens) -> int | None:
     """The frontend's limit on a prompt's tokens, once it has been seen to drop a message."""
     lengths = [sum(map(count, turn.messages)) for turn in chat]
     # Each is a length that would have been too much.

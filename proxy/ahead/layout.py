@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tapster.proxy.ahead.turns import Turn
 
@@ -32,7 +32,7 @@ class Layout:
     user_message: str | None
 
 
-def lay_out(chat: Sequence[Turn[Any]]) -> list[Layout]:
+def lay_out(chat: Sequence[Turn]) -> list[Layout]:
     inserted: set[str] = set()
     for earlier, later in pairwise(chat):
         inserted |= _inserted(earlier, later, inserted)
@@ -40,7 +40,7 @@ def lay_out(chat: Sequence[Turn[Any]]) -> list[Layout]:
     return [_layout(turn, heads, inserted) for turn in chat]
 
 
-def _user_message(turn: Turn[Any], inserted: set[str]) -> str | None:
+def _user_message(turn: Turn, inserted: set[str]) -> str | None:
     if turn.parent is None:
         return None
     after_reply = turn.messages[turn.reply_index + 1 : -1]
@@ -53,7 +53,7 @@ def _user_message(turn: Turn[Any], inserted: set[str]) -> str | None:
     )
 
 
-def _inserted(earlier: Turn[Any], later: Turn[Any], known: set[str]) -> set[str]:
+def _inserted(earlier: Turn, later: Turn, known: set[str]) -> set[str]:
     old, new = earlier.messages[:-1], later.messages[:-1]
     common = set(old) & set(new)
     written = {new[later.reply_index], _user_message(later, known | common)}
@@ -70,13 +70,13 @@ def _late(messages: Sequence[str], common: set[str]) -> Sequence[str]:
     return messages[max(first_kept, len(messages) - _DEEPEST_LORE) :]
 
 
-def _head(earlier: Turn[Any], later: Turn[Any], inserted: set[str]) -> Sequence[str]:
+def _head(earlier: Turn, later: Turn, inserted: set[str]) -> Sequence[str]:
     """What stands above the longest stretch that both prompts share."""
     old, new = ([t for t in turn.messages if t not in inserted] for turn in (earlier, later))
     return new[: SequenceMatcher(None, old, new, autojunk=False).find_longest_match().b]
 
 
-def _layout(turn: Turn[Any], heads: set[str], inserted: set[str]) -> Layout:
+def _layout(turn: Turn, heads: set[str], inserted: set[str]) -> Layout:
     messages = turn.messages[:-1]
     upper = messages[: turn.reply_index or None]
     size = 1 + max((n for n, text in enumerate(upper) if text in heads), default=0)

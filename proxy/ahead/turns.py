@@ -2,28 +2,26 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
+from tapster.native.request import EngineRequest
 from tapster.proxy.ahead.replies import first_words
 
 _MOST_TURNS = 24
 # The chat's last turn, and the requests of their own that extensions send after it.
 _RECENT = 4
 
-Request = TypeVar("Request")
-
 
 @dataclass(eq=False)
-class Turn(Generic[Request]):
+class Turn:
     # The last is the cue.
     messages: tuple[str, ...]
     reply: str
     # It may hold pictures, so only the latest few turns keep theirs.
-    request: Request | None
+    request: EngineRequest | None
     was_swiped: bool = False
     is_in_a_swiped_chat: bool = False
     # The turn whose reply this prompt holds, and the index of that message.
-    parent: "Turn[Request] | None" = None
+    parent: "Turn | None" = None
     reply_index: int = 0
 
     @property
@@ -38,11 +36,11 @@ class Turn(Generic[Request]):
         return next(found, None)
 
 
-class Turns(Generic[Request]):
+class Turns:
     def __init__(self) -> None:
-        self._turns: deque[Turn[Request]] = deque()
+        self._turns: deque[Turn] = deque()
 
-    def record(self, messages: tuple[str, ...], reply: str, request: Request) -> None:
+    def record(self, messages: tuple[str, ...], reply: str, request: EngineRequest) -> None:
         turn = Turn(messages, reply, request)
         if earlier := self._earlier_version(messages):
             self._turns.remove(earlier)
@@ -65,14 +63,14 @@ class Turns(Generic[Request]):
             # The turns that follow it still know it, but it must not keep the whole chat alive.
             self._turns.popleft().parent = None
 
-    def _earlier_version(self, messages: tuple[str, ...]) -> Turn[Request] | None:
+    def _earlier_version(self, messages: tuple[str, ...]) -> Turn | None:
         """The turn that this prompt swipes or continues."""
         for turn in list(self._turns)[: -_RECENT - 1 : -1]:
             if turn.messages[:-1] == messages[:-1] and messages[-1].startswith(turn.cue):
                 return turn
         return None
 
-    def current(self) -> list[Turn[Request]]:
+    def current(self) -> list[Turn]:
         """The turns that led to the reply that the user is reading, oldest first."""
         recent = list(self._turns)[: -_RECENT - 1 : -1]
         turn = next(
@@ -84,7 +82,7 @@ class Turns(Generic[Request]):
             turn = turn.parent
         return chat[::-1]
 
-    def _is_aside(self, turn: Turn[Request]) -> bool:
+    def _is_aside(self, turn: Turn) -> bool:
         """Whether prompts with this ending have come before, and no reply to one was ever kept."""
         alike = [t for t in self._turns if t.messages[-2:] == turn.messages[-2:]]
         parents = {t.parent for t in self._turns}

@@ -216,7 +216,7 @@ class KoboldApi:
     async def _detokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         async with self._service.model(optional(body, "model", forms.text, "")) as model:
-            text = await model.detokenize(required(body, "ids", forms.token_ids))
+            text = await model.backend.detokenize(required(body, "ids", forms.token_ids))
         return JSONResponse({"result": text, "success": True})
 
     async def _abort(self, http: HttpRequest) -> Response:
@@ -231,7 +231,7 @@ class KoboldApi:
         async with self._service.model(optional(body, "model", forms.text, "")) as model:
             if not model.info.tokenizes:
                 return JSONResponse(
-                    {"value": await model.count_tokens(text, add_bos=add_bos), "ids": []}
+                    {"value": await model.backend.count_tokens(text, add_bos=add_bos), "ids": []}
                 )
-            tokens = await model.tokenize(text, add_bos=add_bos)
+            tokens = await model.backend.tokenize(text, add_bos=add_bos)
         return JSONResponse({"value": len(tokens), "ids": tokens})

@@ -98,21 +98,21 @@ class LlamaCppApi:
     async def _tokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         async with self._service.model(optional(body, "model", forms.text, "")) as model:
-            tokens = await model.tokenize(
+            tokens = await model.backend.tokenize(
                 optional(body, "content", forms.text, ""),
                 add_bos=optional(body, "add_special", forms.switch, False),
                 parse_special=optional(body, "parse_special", forms.switch, True),
             )
             if not optional(body, "with_pieces", forms.switch, False):
                 return JSONResponse({"tokens": tokens})
-            pairs = zip(tokens, await model.pieces(tokens), strict=True)
+            pairs = zip(tokens, await model.backend.pieces(tokens), strict=True)
         return JSONResponse({"tokens": [{"id": id_, "piece": _piece(raw)} for id_, raw in pairs]})
 
     async def _detokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         tokens: list[int] = optional(body, "tokens", forms.token_ids, [])
         async with self._service.model(optional(body, "model", forms.text, "")) as model:
-            return JSONResponse({"content": await model.detokenize(tokens)})
+            return JSONResponse({"content": await model.backend.detokenize(tokens)})
 
     async def _apply_template(self, http: HttpRequest) -> Response:
         body = await read_body(http)

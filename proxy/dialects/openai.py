@@ -19,7 +19,7 @@ from tapster.proxy.dialects.openai_shapes import DIALECT
 from tapster.proxy.dialects.reading import read_chat
 from tapster.proxy.http.body import read_body
 from tapster.proxy.http.delivery import Delivery
-from tapster.proxy.serving.model_state import ModelState
+from tapster.proxy.models.configured import ConfiguredModel
 from tapster.proxy.serving.service import Service
 
 
@@ -43,7 +43,7 @@ class OpenAiApi:
             Route("/extras/detokenize", self._detokenize, methods=["POST"]),
         ]
 
-    def _description(self, state: ModelState) -> Json:
+    def _description(self, state: ConfiguredModel) -> Json:
         self._service.require_loaded()
         described = {"id": state.name, "object": "model", "created": self._created}
         context = {"context_length": state.context} if state.context else {}
@@ -94,12 +94,12 @@ class OpenAiApi:
         text = required(body, "input", forms.text)
         async with self._service.model(optional(body, "model", forms.text, "")) as model:
             if count:
-                return JSONResponse({"count": await model.count_tokens(text, add_bos=True)})
-            return JSONResponse({"tokens": await model.tokenize(text, add_bos=True)})
+                return JSONResponse({"count": await model.backend.count_tokens(text, add_bos=True)})
+            return JSONResponse({"tokens": await model.backend.tokenize(text, add_bos=True)})
 
     async def _detokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         tokens = required(body, "tokens", forms.token_ids)
         async with self._service.model(optional(body, "model", forms.text, "")) as model:
-            text, bos = await model.detokenize(tokens), model.info.bos
+            text, bos = await model.backend.detokenize(tokens), model.info.bos
         return JSONResponse({"text": text.removeprefix(bos)})

@@ -28,5 +28,5 @@ async def _prompt_text(request: Request, service: Service) -> str:
             text += "".join(map(str, pieces))
             continue
         async with service.model(service.model_state(request.model).name) as model:
-            text += await model.detokenize(list(map(int, pieces)))
+            text += await model.backend.detokenize(list(map(int, pieces)))
     return text

@@ -63,6 +63,17 @@ class ConfiguredModel:
         return self.info.name if self.info else self.source.names[0]
 
     @property
+    def context(self) -> int | None:
+        """Known once it has been loaded."""
+        return self.info.context if self.info else None
+
+    @property
+    def may_reason(self) -> bool:
+        """Also true until it has been loaded."""
+        last = self.last_loaded
+        return last is None or last.builder.template.family.thinks or not last.template_source
+
+    @property
     def is_ready(self) -> bool:
         return self.loaded is not None and not self.loaded.must_load_again
 

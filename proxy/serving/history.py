@@ -89,8 +89,6 @@ class History:
         self.recent.append(record)
 
     def record(self, origin: Origin, reply: Reply, outcome: Done | TapsterError) -> None:
-        if reply.request.is_warmup:
-            return
         done = outcome if isinstance(outcome, Done) else None
         may_be_shown = reply.request.may_be_stored and not origin.is_forgotten
         record = Record(

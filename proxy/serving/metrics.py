@@ -2,6 +2,7 @@
 
 import prometheus_client as prometheus
 
+from tapster.native.backend import Status
 from tapster.native.events import Done
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
@@ -12,12 +13,8 @@ class Metrics:
         self._registry = prometheus.CollectorRegistry()
         self._queued = self._gauge("queued_replies", "Replies that have not begun.")
         self._open = self._gauge("open_requests", "Requests that are running or queued.")
-        self._drift = prometheus.Gauge(
-            "tapster_drift",
-            "Recent spliced replies' KL divergence from exact ones.",
-            ["model"],
-            registry=self._registry,
-        )
+        self._drift = self._gauge("drift", "Recent spliced replies' KL divergence.", "model")
+        self._idle = self._gauge("idle_tokens", "Tokens evaluated in idle time.", "model")
         self._replies = self._counter("replies", "Replies, by how they ended.", "finish")
         self._read = self._counter(
             "prompt_tokens", "Prompt tokens: exact, moved or evaluated.", "origin"
@@ -28,8 +25,8 @@ class Metrics:
         )
         self._queue = self._histogram("queue_seconds", "Time in the engine's queue.")
 
-    def _gauge(self, name: str, text: str) -> prometheus.Gauge:
-        return prometheus.Gauge(f"tapster_{name}", text, registry=self._registry)
+    def _gauge(self, name: str, text: str, *labels: str) -> prometheus.Gauge:
+        return prometheus.Gauge(f"tapster_{name}", text, labels, registry=self._registry)
 
     def _counter(self, name: str, text: str, *labels: str) -> prometheus.Counter:
         return prometheus.Counter(
@@ -54,10 +51,12 @@ class Metrics:
                 self._read.labels(model, origin).inc(getattr(usage, f"{origin}_tokens"))
 
     def exposition(
-        self, queued_replies: int, open_requests: int, drifts: dict[str, float]
+        self, queued_replies: int, open_requests: int, statuses: dict[str, Status]
     ) -> bytes:
-        for model, drift in drifts.items():
-            self._drift.labels(model).set(drift)
+        for model, status in statuses.items():
+            self._idle.labels(model).set(status.idle_tokens)
+            if status.drift is not None:
+                self._drift.labels(model).set(status.drift)
         self._queued.set(queued_replies)
         self._open.set(open_requests)
         return prometheus.generate_latest(self._registry)

@@ -40,12 +40,7 @@ class Reply:
     def reading(self) -> str | None:
         """How far its prompt has got, while that is being evaluated."""
         done = self._progress
-        if (
-            self.first_token_at
-            or self.request.is_warmup
-            or not done
-            or done.processed >= done.total
-        ):
+        if self.first_token_at or not done or done.processed >= done.total:
             return None
         line = f"{done.processed} of {done.total} tokens"
         if (evaluated := done.processed - done.cached) > 0:

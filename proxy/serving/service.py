@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,6 @@ from tapster.proxy.models.manager import ModelManager
 from tapster.proxy.serving.batch import Batch
 from tapster.proxy.serving.completion import Completion
 from tapster.proxy.serving.history import History, Origin
-from tapster.proxy.serving.model_state import ModelState
 from tapster.proxy.serving.reply import Reply
 
 MOST_OPEN_REQUESTS = 512
@@ -54,8 +53,7 @@ class Service:
             origin = replace(origin, model=model.name)
             return await self._start(batch, origin, model, selection)
         except TapsterError as error:
-            if not first.is_warmup:
-                self.history.record_refusal(origin, error, selection)
+            self.history.record_refusal(origin, error, selection)
             raise
         finally:
             self._starting -= 1
@@ -89,14 +87,26 @@ class Service:
     def _model_for(self, request: Request, selection: Selection) -> ConfiguredModel:
         # Frontends always send some model's name, so a preset's wins. On the page it is a choice.
         if request.model and request.setup:
-            model = self._models.require(request.model, "This chat")
-        elif selection.preset and selection.model:
-            model = self._models.require(selection.model, f"The preset {selection.preset.label}")
-        else:
-            model = self._models.find(request.model) or self._models.default
-        if request.is_warmup and not (model.is_ready and model.is_local):
-            raise Unavailable("Only a local model that is loaded can warm its cache.")
-        return model
+            return self._models.require(request.model, "This chat")
+        if selection.preset and selection.model:
+            return self._models.require(selection.model, f"The preset {selection.preset.label}")
+        return self.model_state(request.model)
+
+    async def tell(self, requests: Sequence[Request]) -> bool:
+        """One of these is about to be sent. False if its model is not loaded, or is remote."""
+        self._require_room()
+        selections = [await asyncio.to_thread(select_preset, r, self.library) for r in requests]
+        models = list(map(self._model_for, requests, selections))
+        if not (models[0].is_ready and models[0].loaded and (ahead := models[0].loaded.ahead)):
+            return False
+        async with self.model(models[0].name) as loaded:
+            prepared = [
+                (await loaded.builder.prepare(request, selection)).request
+                for request, selection, model in zip(requests, selections, models, strict=True)
+                if model is models[0]
+            ]
+        ahead.tell(prepared)
+        return True
 
     async def _replies(
         self, model: LoadedModel, batch: Batch, selection: Selection
@@ -106,13 +116,12 @@ class Service:
             try:
                 if number:
                     selection = await asyncio.to_thread(select_preset, request, self.library)
-                prepared = await model.prepare(request, selection)
+                prepared = await model.builder.prepare(request, selection)
                 for choice in range(batch.n):
                     engine_request = _for_batch(prepared.request, batch, batch_id, choice)
-                    generation = await model.generate(engine_request)
-                    if not request.is_warmup:
-                        shown = generation.prompt_text if request.may_be_stored else None
-                        self.history.note_prompt(shown, request.owner)
+                    generation = await (model.ahead or model.backend).start(engine_request)
+                    shown = generation.prompt_text if request.may_be_stored else None
+                    self.history.note_prompt(shown, request.owner)
                     yield Reply(prepared, generation)
             except RequestError as error:
                 if len(batch.requests) > 1:
@@ -131,14 +140,15 @@ class Service:
         """The tokens of the prompt that this chat would get, with nothing cut."""
         selection = await asyncio.to_thread(select_preset, request, self.library)
         async with self.model(self._model_for(request, selection).name) as model:
-            return await model.count_tokens(
-                await model.whole_prompt(request, selection), add_bos=True
-            )
+            prompt = await model.builder.whole_prompt(request, selection)
+            return await model.backend.count_tokens(prompt, add_bos=True)
 
     async def apply_template(self, request: Request) -> str:
         """With no character's preset."""
         async with self.model(request.model) as model:
-            return await model.whole_prompt(request, Selection(Scene(), None, uses_card=False))
+            return await model.builder.whole_prompt(
+                request, Selection(Scene(), None, uses_card=False)
+            )
 
     def model(self, name: str = "") -> AbstractAsyncContextManager[LoadedModel]:
         """For counting tokens. Any unknown name means the latest, so that nothing is swapped."""
@@ -148,16 +158,16 @@ class Service:
         """For its facts only, as it may have been unloaded."""
         return await self._models.latest_loaded()
 
-    def model_states(self) -> list[ModelState]:
-        return [ModelState.of(model) for model in self._models.configured]
+    def model_states(self) -> list[ConfiguredModel]:
+        return self._models.configured
 
-    def model_state(self, name: str) -> ModelState:
+    def model_state(self, name: str) -> ConfiguredModel:
         """Any unknown name means the default."""
-        return ModelState.of(self._models.find(name) or self._models.default)
+        return self._models.find(name) or self._models.default
 
-    async def model_statuses(self) -> list[tuple[ModelState, Status | None]]:
+    async def model_statuses(self) -> list[tuple[ConfiguredModel, Status | None]]:
         return [
-            (ModelState.of(model), await model.loaded.status() if model.loaded else None)
+            (model, await model.loaded.status() if model.loaded else None)
             for model in self._models.configured
         ]
 
@@ -187,17 +197,13 @@ class Service:
         # Metrics matter most when an engine is stuck. Its drift then keeps its last value.
         with suppress(TimeoutError):
             statuses = await asyncio.wait_for(self.model_statuses(), _STATUS_SECONDS)
-        drifts = {
-            state.name: status.drift
-            for state, status in statuses
-            if status and status.drift is not None
-        }
-        return self.history.metrics.exposition(self.queued, self.open_requests, drifts)
+        known = {model.name: status for model, status in statuses if status}
+        return self.history.metrics.exposition(self.queued, self.open_requests, known)
 
-    async def load(self) -> ModelState:
+    async def load(self) -> ConfiguredModel:
         """Loads the first model that will load. Raises `StartupError` if none ever can."""
         await self._models.start()
-        return ModelState.of(self._models.latest)
+        return self._models.latest
 
     async def wait_until_loaded(self) -> None:
         await self._models.started.wait()
@@ -236,7 +242,7 @@ class Service:
     async def _forget_cache(self, forgetting: Forgetting) -> None:
         for model in self._models.configured:
             if model.loaded:
-                await model.loaded.forget(forgetting)
+                await (model.loaded.ahead or model.loaded.backend).forget(forgetting)
         if self.cache_folder:
             await asyncio.to_thread(delete_owned, self.cache_folder, forgetting.owner)
 

@@ -13,8 +13,8 @@ from tapster.native.backend import Forgetting
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.healing import Healer
 from tapster.native.engine.engine import assemble
-from tapster.native.engine.idle_work import HEAL_AFTER_SECONDS
 from tapster.native.engine.job import Job
+from tapster.native.engine.upkeep import HEAL_AFTER_SECONDS
 from tapster.native.events import Done, Text, Usage
 from tapster.native.fidelity.cases import Turns
 from tapster.native.loading.loader import load
@@ -103,11 +103,11 @@ class Rig(ExitStack):
         loaded = load(spec, self)
         self.interrupted: Callable[[], bool] = lambda: False
         self.cache, self.vocabulary, self.fit = loaded.cache, loaded.vocabulary, loaded.fit
-        self.scheduler, self._idle_work, _ = assemble(loaded, spec, lambda: self.interrupted())
+        self.scheduler, self.upkeep = assemble(loaded, spec, lambda: self.interrupted())
         self.context, self.audit = self.cache.pool.context, loaded.audit
         if self.audit.ban and spec.cache.mode == "auto":
             self.probe()
-        self.callback(self._idle_work.give_way)
+        self.callback(self.upkeep.prober.give_way)
         self.healer = Healer(self.cache, self.audit)
 
     def submit(
@@ -126,6 +126,9 @@ class Rig(ExitStack):
             sampling=Sampling(**sampling or {}),
             **{"stop_at_eos": False, **fields},
         )
+        return self.start(request, forced)
+
+    def start(self, request: EngineRequest, forced: Sequence[int] | None = None) -> Reply:
         capacity = self.cache.capacity
         adapters = adapters_in_force(request.lora, self._adapter_files)
         reply = Reply(
@@ -139,7 +142,8 @@ class Rig(ExitStack):
             ),
             forced,
         )
-        self._idle_work.admit(reply.job)
+        self.upkeep.prober.give_way()
+        self.scheduler.submit(reply.job)
         return reply
 
     def run(self) -> None:
@@ -157,8 +161,9 @@ class Rig(ExitStack):
 
     def set_aside(self) -> Entry:
         """A copy of the latest entry, which healing and later requests leave as it is."""
-        self.cache.save_all()
         latest = self.cache.store.entries[-1]
+        if latest.sequence is not None:
+            self.cache.pool.save(latest, 0, len(latest.tokens))
         return replace(
             latest,
             owner=_ASIDE,
@@ -177,18 +182,26 @@ class Rig(ExitStack):
         return reply
 
     def idle_step(self) -> bool:
-        return self._idle_work.step(HEAL_AFTER_SECONDS) == 0
+        if not self.upkeep.makes_way():
+            return self.upkeep.work(HEAL_AFTER_SECONDS) == 0
+        self.scheduler.step()
+        return True
+
+    def heal_slice(self, tokens: int, *, is_interrupted: bool = False) -> int:
+        entry = self.healer.next_chat()
+        return self.healer.heal(entry, tokens, lambda: is_interrupted) if entry else 0
 
     def heal(self) -> None:
         while self.idle_step():
             pass
 
     def forget(self, owner: str | None, *, keeps_prefix: bool = False) -> None:
-        self._idle_work.forget(Forgetting(owner, keeps_prefix))
+        self.upkeep.prober.give_way()
+        self.scheduler.forget(Forgetting(owner, keeps_prefix))
 
     def probe(self, turns: Turns | None = None) -> None:
         """Lets the self-check run in idle time."""
-        self._idle_work.prober.turns = turns or Turns()
+        self.upkeep.prober.turns = turns or Turns()
 
     def write_to_disk(self) -> None:
         while self.cache.write_next_entry():

@@ -31,9 +31,8 @@ class Turn:
     action: Action
     # In a group, the id of who speaks.
     character: str = ""
-    # What the user has typed: the start of an impersonation, or the text of a warm-up.
+    # What the user has typed: the start of an impersonation, or a message that is not sent yet.
     draft: str = ""
-    is_warmup: bool = False
 
 
 def recent_lines(newest_first: Iterable[Line], context: int) -> list[Line]:
@@ -69,9 +68,7 @@ def build(cast: Cast, lines: list[Line], turn: Turn) -> Request:
     setup = cast.setup(cast.speaker(turn.character))
     if turn.action == "impersonate":
         setup = replace(setup, impersonates=True, draft=turn.draft)
-    request = Request(
-        model=chat.model, setup=setup, owner=chat.cache_owner, is_warmup=turn.is_warmup
-    )
+    request = Request(model=chat.model, setup=setup, owner=chat.cache_owner)
     if not chat.is_story:
         settings = _DEFAULTS.overlaid({"stop": ("\n{{user}}:",) if setup.character else ()})
         pictures = [tuple(map(read_picture, line.pictures)) for line in lines]

@@ -98,14 +98,14 @@ class RunningReply:
 
     async def _read(self) -> None:
         await self._service.wait_until_loaded()
-        request = await self._request()
+        request = await self.request()
         self.completion = await self._service.complete(Batch([request]), _SOURCE)
         self._changed.set()
         while item := await self.completion.next_event():
             event = item[1]
             if isinstance(event, Progress):
                 self.progress = event
-            elif isinstance(event, Text) and event.text and not self.turn.is_warmup:
+            elif isinstance(event, Text) and event.text:
                 self._add(event)
             elif isinstance(event, Done):
                 first_at = self.completion.replies[0].first_token_at
@@ -122,27 +122,28 @@ class RunningReply:
         self._written = replace(self._written, figures=None, **{field: text})
         self._has_text |= bool(text)
 
-    async def _request(self) -> Request:
-        cast, lines = await run_in_threadpool(self._recent)
+    async def request(self, *, is_unsent: bool = False) -> Request:
+        """With `is_unsent`, the turn's draft stands for the user's next message."""
+        cast, lines = await run_in_threadpool(self._recent, is_unsent=is_unsent)
         request = await run_in_threadpool(asking.build, cast, lines, self.turn)
         if not any(line.picture_ids for line in lines):
             return request
-        if not await self._sees_pictures(request):
+        if not await self._sees_pictures(request, may_load=not is_unsent):
             self.lacks_pictures = any(line.picture_ids for line in lines[-2:])
             return request
         loaded = (self._store.pictures.loaded(self._chat_id, line) for line in lines)
         return await run_in_threadpool(lambda: asking.build(cast, list(loaded), self.turn))
 
-    async def _sees_pictures(self, request: Request) -> bool:
+    async def _sees_pictures(self, request: Request, *, may_load: bool) -> bool:
         selection = await run_in_threadpool(select_preset, request, self._service.library)
         state = self._service.model_state(request.model or selection.model)
-        if state.context or self.turn.is_warmup:
-            return state.sees_pictures
+        if state.info or not may_load:
+            return bool(state.info and state.info.sees_pictures)
         # That is known only once the model has been loaded.
         async with self._service.model(state.name) as model:
             return model.info.sees_pictures
 
-    def _recent(self) -> tuple[Cast, list[Line]]:
+    def _recent(self, *, is_unsent: bool) -> tuple[Cast, list[Line]]:
         store, turn, chat_id = self._store, self.turn, self._chat_id
         chat = store.chat(chat_id)
         cast = Cast.of(chat, store, self._service.library)
@@ -152,7 +153,7 @@ class RunningReply:
         if turn.action in ("swipe", "regenerate"):
             # The last message is the one to write again.
             lines = islice(lines, 1, None)
-        if turn.is_warmup:
+        if is_unsent:
             # Counted as the sent message will be, so that both prompts begin alike.
             waiting = store.pictures.waiting(chat_id)
             typed = Line("user", (Swipe(turn.draft),), picture_ids=waiting, position=-1)

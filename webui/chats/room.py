@@ -198,7 +198,7 @@ class Room:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def warm_cache(self, draft: str) -> None:
-        """Evaluates the chat with this draft, once the last draft is through."""
+        """Has the model read the chat with this draft."""
         self._draft = self._last_draft = draft
         if not self.is_closed and (not self._warming or self._warming.done()):
             self._warming = asyncio.create_task(self._warm_cache())
@@ -210,13 +210,13 @@ class Room:
             with suppress(TapsterError):
                 if (turn := await run_in_threadpool(self._warm_up, draft)) and not self.reply:
                     reply = RunningReply(self.chat_id, turn, None, self._store, self._service)
-                    await reply.run(lambda: None)
+                    await self._service.tell([await reply.request(is_unsent=True)])
 
     def _warm_up(self, draft: str) -> Turn | None:
         cast = self.cast()
         latest = self._store.lines.last(self.chat_id, _LATEST) if cast.chat.members else []
         speakers = cast.next_speakers(draft, latest)
-        return Turn("reply", speakers[0], draft, is_warmup=True) if speakers else None
+        return Turn("reply", speakers[0], draft) if speakers else None
 
 
 class Rooms:

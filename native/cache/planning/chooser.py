@@ -47,6 +47,9 @@ class Chooser:
         if barred := rules.barred.intersection(change.kind for change in changes):
             reason = FAILED_KIND if barred.isdisjoint(EDITS) else EDITED
             rules = replace(rules, ban=rules.ban or reason)
+        if rules.is_thorough:
+            # Their moved cells may stem from a chat that has healed since.
+            sources = [_shortened(s, s.exact) if e.is_provisional else s for e, s in stored]
         judged: set[int] = set()
         while True:
             plan = plan_reuse(prompt, sources, rules)
@@ -71,7 +74,7 @@ class Chooser:
         asked = {
             self._version(entry): entry
             for entry in entries
-            if entry.purpose == "chat" and index.share_found(entry.anchors) >= _LEAST_SHARE
+            if not entry.is_provisional and index.share_found(entry.anchors) >= _LEAST_SHARE
         }
         review = Review(self._outliner.outline(prompt), list(asked), sender)
         return review, asked[review.previous] if review.previous else None

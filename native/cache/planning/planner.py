@@ -34,8 +34,8 @@ def plan_reuse(prompt: Tokens, sources: Sequence[Source], rules: SpliceRules) ->
     usable = [last_end(source.ends, length) for source, length in zip(sources, shared, strict=True)]
     prefix = _extend_prefix(exact.runs, sources, usable)
     start = prefix[-1].end if prefix else 0
-    is_swipe = start == len(prompt) - 1
-    candidates, reason = ([], None) if is_swipe else _candidates(prompt, sources, shared, start)
+    is_repeat = start == len(prompt) - 1
+    candidates, reason = ([], None) if is_repeat else _candidates(prompt, sources, shared, start)
     moved = _moved_runs(prompt, sources, candidates, start, rules)
     evaluated = len(prompt) - start - sum(run.length for run in moved)
     moved = _with_wider_seams(moved, rules, spare=rules.unnoticed_tokens - evaluated)
@@ -43,7 +43,7 @@ def plan_reuse(prompt: Tokens, sources: Sequence[Source], rules: SpliceRules) ->
     edges = (*sorted(shared)[-1:], *_edges(sources, candidates))
     exact, spliced = replace(exact, edges=edges), Plan((*prefix, *moved), exact.exact, edges=edges)
     saving = spliced.reused - exact.reused
-    if saving < rules.least_saving and not is_swipe:
+    if saving < rules.least_saving and not is_repeat:
         too_small = f"it would save under {rules.least_saving} tokens" if saving else None
         is_stuck = any(sources[candidate.source].ends is not None for candidate in candidates)
         return replace(

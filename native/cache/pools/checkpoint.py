@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tapster.native.arrays import Bytes, Logits, Tokens
+from tapster.native.arrays import Bytes, Logits
 from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps, without
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease, StagedRun
@@ -18,7 +18,6 @@ from tapster.native.cache.planning.plan import Ends, Run, last_end
 from tapster.native.cache.pools.editing import FULL, WINDOW, StateEditor
 from tapster.native.cache.pools.pool import BLOCK_CELLS, Pool
 from tapster.native.cache.pools.spacing import (
-    checkpoints_for,
     keep_checkpoint,
     thin_out_checkpoints,
 )
@@ -28,9 +27,7 @@ from tapster.native.libllama.vocabulary import Vocabulary
 
 
 class CheckpointPool(Pool):
-    uses_snapshots = False
     sequences_per_lease = 1
-    heals_by_rereading = True
 
     def __init__(
         self,
@@ -43,16 +40,11 @@ class CheckpointPool(Pool):
         """One chat's windows, and its checkpoints, may each take `state_bytes`."""
         super().__init__(context, context.sequences - 1)
         self._scratch = context.sequences - 1
-        self._vocabulary, self._editor = vocabulary, editor
+        self._editor = editor
         self._window, self._state_bytes = window, state_bytes
-        self.has_checkpoints = len(editor.empty.recurrent) > 0
+        self.turn_ends = vocabulary if len(editor.empty.recurrent) else None
         # A saved sequence holds no cell that lies behind its window.
         self.block_cells = min(BLOCK_CELLS, window or BLOCK_CELLS)
-
-    def checkpoints_due(self, prompt: Tokens) -> set[int]:
-        if not self.has_checkpoints:
-            return set()
-        return checkpoints_for(prompt, self._vocabulary.endings, self._vocabulary.newline)
 
     def ends(self, entry: Entry) -> Ends | None:
         length = len(entry.tokens)
@@ -125,9 +117,6 @@ class CheckpointPool(Pool):
         )
         _take_over(copy, _staged(Run(0, 0, 0, length), entry))
         return copy
-
-    def cells_to_load(self, source: Entry) -> int:
-        return 0
 
     def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], donor: Entry | None) -> None:
         waiting, kept = list(runs), 0
@@ -229,6 +218,13 @@ class CheckpointPool(Pool):
             right = 0
         self.context.remove(self._scratch)
         return super().end_trial(lease, tried, right)
+
+    def is_ready_to_heal(self, entry: Entry) -> bool:
+        return entry.healed_cells is not None
+
+    def begin_healing(self, entry: Entry, cells: int) -> None:
+        """A chat goes back to its exact part to heal, and the rest waits in RAM."""
+        entry.exact = entry.healed_cells = cells
 
     def cells_to_heal_from(self, entry: Entry) -> int:
         return last_end(self.ends(replace(entry, sequence=None)), entry.exact)

@@ -13,7 +13,10 @@ from tapster.native.cache.entry import Entry
 from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.planning.plan import Ends, Run
+from tapster.native.cache.planning.tuning import TUNING
+from tapster.native.cache.pools.spacing import EDGE_MARGIN, checkpoints_for
 from tapster.native.libllama.context import Context, Slice
+from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.picture_tokens import whole_tiles
 
 # A block may be restored whole and then trimmed, so the pool has this many cells to spare.
@@ -21,14 +24,13 @@ BLOCK_CELLS = 256
 
 
 class Pool(ABC):
-    # Whether a sequence is saved only whole, and goes back only to checkpoints.
-    uses_snapshots: ClassVar[bool]
+    # Whether an old version of a chat costs little to keep beside the new one.
+    shares_blocks: ClassVar[bool] = True
     sequences_per_lease: ClassVar[int]
     # The most cells that are saved at once.
     block_cells: int
-    has_checkpoints = False
-    # Whether a chat goes back to its exact part to heal, and the rest waits in RAM.
-    heals_by_rereading: ClassVar[bool] = False
+    # Set for a model that can go back only to checkpoints, which it takes where turns end.
+    turn_ends: Vocabulary | None = None
 
     def __init__(self, context: Context, sequences: int) -> None:
         self.context = context
@@ -68,9 +70,20 @@ class Pool(ABC):
             kept = kept[(kept <= start) | (kept >= stop)]
         return kept
 
-    @abstractmethod
-    def checkpoints_due(self, prompt: Tokens) -> set[int]:
-        """The lengths at which to keep the state while this prompt is read."""
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.turn_ends is not None
+
+    def plan_checkpoints(self, lease: Lease, edges: Sequence[int]) -> None:
+        """`edges` are the places where its chat has just changed."""
+        if ends := self.turn_ends:
+            lease.entry.edges = {at - EDGE_MARGIN for at in edges if at > TUNING.shortest_run}
+            due = checkpoints_for(lease.goal, ends.endings, ends.newline)
+            lease.checkpoints_due = due | lease.entry.edges
+
+    def want_checkpoint(self, lease: Lease, length: int) -> None:
+        if self.has_checkpoints:
+            lease.checkpoints_due.add(length)
 
     @abstractmethod
     def ends(self, entry: Entry) -> Ends | None:
@@ -98,9 +111,9 @@ class Pool(ABC):
     def copy_of(self, entry: Entry, length: int) -> Entry:
         """A saved entry that holds at least this much of a running request's."""
 
-    @abstractmethod
     def cells_to_load(self, source: Entry) -> int:
         """Free cells that reusing a part of the source takes, whatever the prompt's length."""
+        return 0
 
     @abstractmethod
     def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], donor: Entry | None) -> None:
@@ -121,6 +134,12 @@ class Pool(ABC):
         """Takes back all but the first `right` of them. Returns how many stay, which may be 0."""
         self.context.remove(lease.sequence, lease.length + right)
         return right
+
+    def is_ready_to_heal(self, entry: Entry) -> bool:
+        return entry.sequence is not None
+
+    def begin_healing(self, entry: Entry, cells: int) -> None:  # noqa: B027
+        """The pool now holds this many of its cells."""
 
     def cells_to_heal_from(self, entry: Entry) -> int:
         """How many of a saved entry's cells the pool must hold while it heals."""

@@ -3,31 +3,27 @@
 import sys
 from collections.abc import Sequence
 
-from tapster.native.arrays import Bytes, Tokens
+from tapster.native.arrays import Bytes
 from tapster.native.cache.blocks import Extent, RamBlock
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
 from tapster.native.cache.planning.plan import Run
 from tapster.native.cache.pools.pool import Pool
-from tapster.native.cache.pools.spacing import checkpoints_for, keep_checkpoint
+from tapster.native.cache.pools.spacing import keep_checkpoint
 from tapster.native.libllama.context import Context
 from tapster.native.libllama.vocabulary import Vocabulary
 
 
 class SnapshotPool(Pool):
-    uses_snapshots = True
+    shares_blocks = False
     sequences_per_lease = 1
     block_cells = sys.maxsize
-    has_checkpoints = True
 
     def __init__(self, context: Context, vocabulary: Vocabulary, checkpoint_bytes: int) -> None:
         super().__init__(context, context.sequences)
-        self._vocabulary = vocabulary
+        self.turn_ends = vocabulary
         self._checkpoint_bytes = checkpoint_bytes
         self._before_trial: Bytes | None = None
-
-    def checkpoints_due(self, prompt: Tokens) -> set[int]:
-        return checkpoints_for(prompt, self._vocabulary.endings, self._vocabulary.newline)
 
     def ends(self, entry: Entry) -> list[int]:
         return sorted({*entry.checkpoints, len(entry.tokens)})

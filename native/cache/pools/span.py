@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tapster.native.arrays import Bytes, Logits, Tokens
+from tapster.native.arrays import Bytes, Logits
 from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps, without
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease, StagedRun
@@ -12,6 +12,8 @@ from tapster.native.cache.pools.pool import BLOCK_CELLS, Pool
 from tapster.native.libllama.context import Context
 from tapster.native.picture_tokens import cells_of
 
+_SCRAP_CELLS = 32
+
 
 def sequences_needed(parallel: int) -> int:
     # The last is the scratch sequence.
@@ -19,7 +21,6 @@ def sequences_needed(parallel: int) -> int:
 
 
 class SpanPool(Pool):
-    uses_snapshots = False
     # The request's own, and one for its staged runs.
     sequences_per_lease = 2
 
@@ -30,9 +31,6 @@ class SpanPool(Pool):
         super().__init__(context, context.sequences - 1)
         self._scratch = context.sequences - 1
         self.block_cells, self._editor = block_cells, editor
-
-    def checkpoints_due(self, prompt: Tokens) -> set[int]:
-        return set()
 
     def ends(self, entry: Entry) -> Ends | None:
         return self._outside_pictures(entry, None)
@@ -52,9 +50,6 @@ class SpanPool(Pool):
         tokens, extents = entry.tokens[:length].copy(), clip(entry.extents, 0, length)
         return Entry(entry.owner, tokens, min(entry.exact, length), entry.adapters, extents=extents)
 
-    def cells_to_load(self, source: Entry) -> int:
-        return 0
-
     def load(self, lease: Lease, runs: Sequence[tuple[Run, Entry]], donor: Entry | None) -> None:
         in_place = self._pick_in_place(runs, donor)
         lease.entry.sequence = self.take_sequence() if donor is None else donor.sequence
@@ -70,6 +65,9 @@ class SpanPool(Pool):
             if run not in in_place:
                 for extent in sorted(extents, key=lambda extent: extent.start):
                     self._restore(extent, lease.staging)
+            if source.is_provisional:
+                # It may have grown by a word at a time. Such scraps are saved again as one block.
+                extents = [e for e in extents if e.stop - e.start >= _SCRAP_CELLS]
             lease.staged.append(StagedRun(run.target, run.end, extents))
 
     def _pick_in_place(self, runs: Sequence[tuple[Run, Entry]], donor: Entry | None) -> list[Run]:

@@ -129,7 +129,7 @@ def test_healing_and_exact_mode_give_a_cold_runs_answer_after_any_splice(family,
         for _ in range(chance.randrange(30)):
             engine.idle_step()
         # Broken off in the middle of a step.
-        engine.healer.heal(64, lambda: True)
+        engine.heal_slice(64, is_interrupted=True)
         if number % 3 == 2:
             assert distance_from_cold(engine.complete(prompt, 3, cache_mode="exact"), cold) < NOISE
 

@@ -150,9 +150,9 @@ def test_a_large_picture_keeps_its_cells_when_its_healing_is_broken_off(seeing):
     ask(engine, changed)
     entry = engine.cache.store.entries[-1]
     while entry.tokens[entry.exact] >= 0:
-        engine.healer.heal(64, lambda: False)
+        engine.heal_slice(64)
 
-    assert engine.healer.heal(64, lambda: True) == 0
+    assert engine.heal_slice(64, is_interrupted=True) == 0
     again = ask(engine, changed)
     assert again.usage.evaluated_tokens == 1 and drift(engine, changed, again) < SAME
 

@@ -137,9 +137,9 @@ def test_partial_healing_is_kept_and_an_interrupted_slice_loses_nothing(rig):
     engine.complete(NEW)
     before = engine.healer.unhealed
 
-    engine.healer.heal(200, lambda: False)
+    engine.heal_slice(200)
     healed = engine.healer.unhealed
-    engine.healer.heal(200, lambda: True)
+    engine.heal_slice(200, is_interrupted=True)
     swipe = engine.complete(NEW, 5)
 
     assert before - healed == 200

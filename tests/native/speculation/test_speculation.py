@@ -24,7 +24,7 @@ def eager(monkeypatch):
     """Tiny models gain nothing from drafts and are never confident, but must try them here."""
     monkeypatch.setattr(gain.StepCosts, "assumed", lambda self, tokens: 1)
     monkeypatch.setattr(gain.StepCosts, "measured", lambda self, tokens: 1)
-    monkeypatch.setattr(gain.Account, "book", lambda self, steps: None)
+    monkeypatch.setattr(gain.Acceptance, "record", lambda self, *counts, was_trial: None)
     monkeypatch.setattr(drafter, "_LEAST_CONFIDENCE", 1e-9)
 
 
@@ -157,28 +157,28 @@ def test_a_drafter_that_does_not_pay_is_rested(rig, tiny_model):
     assert "the draft model did not pay and is resting" in engine.scheduler.speculator.summary
 
 
-def test_a_rested_drafter_comes_back_and_costs_under_two_percent():
-    account, tried = gain.Account(), 0
+def test_a_resting_drafter_is_still_tried_but_on_under_one_step_in_a_hundred():
+    acceptance, tried = gain.Acceptance(0.1), 0
 
-    for _ in range(100_000):
-        account.allow()
-        if not account.is_resting:
+    for _ in range(10_000):
+        if acceptance.is_due():
             tried += 1
-            account.book(-1)
+            acceptance.record(1, 0, 0.1, was_trial=True)
 
-    assert 1000 < tried < 2000
+    assert 50 < tried < 100
 
 
-def test_a_drafter_that_has_become_useless_cannot_spend_what_it_saved():
-    account, tried = gain.Account(), 0
-    account.book(1000)
+def test_a_drafter_is_dropped_and_taken_up_again_within_twenty_drafts():
+    acceptance, cost = gain.Acceptance(0.1), gain.StepCosts(is_on_gpu=False).assumed
 
-    account.forfeit_savings()
-    while not account.is_resting:
-        tried += 1
-        account.book(-1)
+    def length_after(right):
+        for _ in range(20):
+            acceptance.record(1, right, 0.1, was_trial=True)
+        chances = [acceptance.chance] * 8
+        return gain.best_length(chances, cost, replays=False, each=acceptance.cost).length
 
-    assert tried < 20
+    assert [bool(length_after(right)) for right in (1, 0, 1)] == [True, False, True]
+    assert acceptance.is_due()
 
 
 @pytest.mark.parametrize("chance", [0.75, 0.85, 0.9, 0.95])

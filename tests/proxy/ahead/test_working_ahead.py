@@ -1,17 +1,23 @@
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 
 from tapster.native.cache.planning.tuning import TUNING
-from tapster.native.engine import spare_swipe
 from tapster.native.engine.pace import Pace
-from tests.support.chats import NOISE, chat, distance_from_cold, words
+from tapster.proxy.ahead import spare
+from tests.support.chats import NOISE, distance_from_cold
 from tests.support.frontend import Frontend, sentence
 
 pytestmark = pytest.mark.slow
 
 KINDS = ["llama", "sliding-window", "hybrid", "recurrent", "absolute"]
+
+
+@pytest.fixture
+def rig(rig):
+    return partial(rig, ahead=True)
 
 
 def take_turn(engine, frontend, number, **fields):
@@ -28,7 +34,7 @@ def talk(engine, frontend, turns=3, **fields):
 
 
 def latest_chat(engine):
-    return [entry for entry in engine.cache.store.entries if entry.purpose == "chat"][-1]
+    return [entry for entry in engine.cache.store.entries if not entry.is_provisional][-1]
 
 
 def unknown_tokens(engine, typed):
@@ -47,7 +53,7 @@ def test_after_a_pause_only_the_users_words_are_evaluated_and_the_reply_is_colds
     assert reply.usage.evaluated_tokens == unknown_tokens(engine, "Onward.")
     assert reply.usage.moved_tokens == 0
     assert distance_from_cold(reply, rig(kind)) < NOISE
-    assert (engine.cache.payoff.used["guessing"], engine.cache.payoff.done["guessing"]) == (1, 1)
+    assert (engine.ahead.agenda.used["guess"], engine.ahead.agenda.done["guess"]) == (1, 1)
 
 
 def test_even_an_unlikely_guess_reads_all_the_text_after_its_lore_anew(rig):
@@ -73,7 +79,7 @@ def test_nothing_is_guessed_without_idle_seconds_or_ram_for_the_real_chat(rig, l
 
     engine.heal()
 
-    assert engine.cache.payoff.done["guessing"] == 0
+    assert engine.ahead.agenda.done["guess"] == 0
     assert engine.complete(last).usage.evaluated_tokens == 1
 
 
@@ -85,7 +91,7 @@ def test_a_wrong_guess_costs_the_real_chat_nothing(rig, kind, chats_that_fit, tm
         last = talk(engine, Frontend(note=sentence("note")))
         engine.heal()
         size = sum(block.size for block in latest_chat(engine).blocks)
-        guessed = engine.cache.payoff.done["guessing"]
+        guessed = engine.ahead.agenda.done["guess"]
         return engine.complete(last).usage.evaluated_tokens, size / 2**20, guessed
 
     _, mib, _ = evaluated_for_a_swipe(idle_seconds=0)
@@ -160,7 +166,8 @@ def test_neither_a_guess_nor_a_draft_reaches_the_disk_or_replaces_the_chat(rig, 
     talk(engine, frontend)
     engine.heal()
     latest = latest_chat(engine)
-    engine.complete(frontend.send("A secret that is never sent."), is_warmup=True)
+    engine.tell(frontend.send("A secret that is never sent."))
+    engine.heal()
 
     engine.write_to_disk()
 
@@ -206,7 +213,7 @@ def test_a_half_written_swipe_goes_on_and_can_be_stopped(rig):
     at_once = written_tokens(reply)
     for _ in range(20):
         engine.scheduler.step()
-    reply.job.cancel()
+    reply.cancel()
     engine.run()
 
     assert len(at_once) >= 45 and written_tokens(reply)[: len(at_once)] == at_once
@@ -242,7 +249,7 @@ def test_a_ready_swipe_goes_to_no_other_request(rig, change):
 
     engine.complete(prompt, 20, **change)
 
-    assert (engine.cache.payoff.used["swiping"], engine.cache.payoff.done["swiping"]) == (0, 1)
+    assert (engine.ahead.agenda.used["swipe"], engine.ahead.agenda.done["swipe"]) == (0, 1)
 
 
 def test_no_swipe_is_written_before_one_was_asked_for_with_a_seed_or_once_forgotten(rig):
@@ -251,7 +258,7 @@ def test_no_swipe_is_written_before_one_was_asked_for_with_a_seed_or_once_forgot
     engine.heal()
     swiped_chat(engine, sampling={"seed": 4}, owner="seeded")
     engine.heal()
-    assert engine.cache.payoff.done["swiping"] == 0
+    assert engine.ahead.agenda.done["swipe"] == 0
 
     prompt = swiped_chat(engine, owner="gone")
     engine.heal()
@@ -262,7 +269,7 @@ def test_no_swipe_is_written_before_one_was_asked_for_with_a_seed_or_once_forgot
 
 def test_swipes_written_ahead_have_the_models_distribution(rig, monkeypatch):
     seeds = iter(range(10_000))
-    monkeypatch.setattr(spare_swipe, "random_seed", lambda: next(seeds))
+    monkeypatch.setattr(spare.secrets, "randbelow", lambda _: next(seeds))
     engine, sampling, draws = rig(), {"top_k": 6}, 400
     prompt = swiped_chat(engine, 1, sampling=sampling, logprobs=0)
     first = rig().complete(prompt).logprobs[0]
@@ -274,26 +281,9 @@ def test_swipes_written_ahead_have_the_models_distribution(rig, monkeypatch):
 
     likeliest = np.argsort(first)[-6:]
     expected = draws * np.exp(first[likeliest]) / np.exp(first[likeliest]).sum()
-    assert engine.cache.payoff.used["swiping"] == draws
+    assert engine.ahead.agenda.used["swipe"] == draws
     # The 99.9th percentile of chi-squared with five degrees of freedom.
     assert sum((counts[t] - e) ** 2 / e for t, e in zip(likeliest, expected, strict=True)) < 20.5
-
-
-def test_saving_and_healing_are_counted_when_a_request_gains_by_them(rig):
-    engine, history = rig(cache={"mode": "splice"}), chat("story", 8)
-    engine.complete(words("lore", 50) + history)
-    engine.complete(words("other lore", 60) + history)
-    engine.heal()
-    payoff = engine.cache.payoff
-    assert (payoff.done["healing"], payoff.used["healing"]) == (1, 0)
-
-    engine.complete(words("other lore", 60) + history + words("more", 20))
-
-    assert (
-        dict(payoff.facts)["Chats healed"]
-        == dict(payoff.facts)["Chats saved ahead"]
-        == "1 used of 1"
-    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -309,5 +299,5 @@ def test_a_swipe_that_is_asked_for_in_the_middle_of_a_step_is_still_its_seeds(ri
     reply = engine.complete(prompt, 40)
 
     seeded = rig(kind, speculate="off").complete(prompt, 40, sampling={"seed": reply.done.seed})
-    assert engine.cache.payoff.used["swiping"] == 1 and next(countdown, None) is None
+    assert engine.ahead.agenda.used["swipe"] == 1 and next(countdown, None) is None
     assert written_tokens(reply) == seeded.tokens

@@ -41,28 +41,3 @@ def test_a_scored_prompt_has_the_probabilities_of_writing_it(rig):
     (scores,) = (event.tokens for event in reply.events if isinstance(event, Scores))
     assert [token.id for token in scores] == prompt and scores[0].logprob is None
     assert np.allclose([t.logprob for t in scores[1:]], written[range(29), prompt[1:]], atol=NOISE)
-
-
-def test_a_warmup_gives_way_keeps_its_work_and_waits_its_turn(rig):
-    engine, typed = rig(), chat("typed", 12)
-    draft = engine.submit(typed, 50, is_warmup=True)
-    engine.scheduler.step()
-
-    other = engine.submit(chat("other", 1), 5)
-    again = engine.submit(typed, 50, is_warmup=True)
-    while not again.events:
-        engine.scheduler.step()
-
-    assert (draft.done.finish, other.done.finish) == ("cancelled", "length")
-    engine.run()
-    assert again.usage.exact_tokens == draft.usage.evaluated_tokens > 0
-    assert again.usage.reply_tokens == 0
-
-
-def test_warmups_replace_each_other_in_the_cache(rig):
-    engine, history, message = rig(), chat("typed", 4), words("message", 60)
-
-    for length in range(0, 60, 3):
-        engine.complete(history + message[:length] + words("header", 6), is_warmup=True)
-
-    assert len(engine.cache.store.entries) <= 2

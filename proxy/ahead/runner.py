@@ -1,0 +1,190 @@
+"""Starts a local model's requests, and sends it one background request at a time between them."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from weakref import WeakSet
+
+from tapster.native.backend import Forgetting, Generation
+from tapster.native.errors import TapsterError
+from tapster.native.events import Done, Event, Progress, Text
+from tapster.native.process.supervisor import LocalBackend
+from tapster.native.request import Background, EngineRequest
+from tapster.proxy.ahead.agenda import MOST_OWNERS, Agenda, Errand, for_reading
+from tapster.proxy.ahead.spare import Spare
+
+log = logging.getLogger(__name__)
+
+# Group chats and scripts send their next request at once.
+GUESS_AFTER_SECONDS = 0.1
+# A prompt that is out of date may be read for this long. Most of it will be of use.
+_STALE_SECONDS = 1
+
+
+class _Asked:
+    """A reply that somebody waits for."""
+
+    generation: Generation
+
+    def __init__(self, request: EngineRequest, on_end: Callable[["_Asked"], None]) -> None:
+        self.request, self._on_end = request, on_end
+        self.texts: list[str] = []
+        self.is_forgotten = False
+
+    @property
+    def prompt_text(self) -> str:
+        return self.generation.prompt_text
+
+    def cancel(self) -> None:
+        self.generation.cancel()
+
+    async def next_event(self) -> Event:
+        try:
+            event = await self.generation.next_event()
+        except TapsterError:
+            self.is_forgotten = True
+            self._on_end(self)
+            raise
+        if isinstance(event, Text):
+            self.texts.append(event.text)
+        elif isinstance(event, Done):
+            self._on_end(self)
+        return event
+
+
+class Ahead:
+    def __init__(self, backend: LocalBackend) -> None:
+        self._backend, self.agenda = backend, Agenda(backend)
+        # Weak, so that a reply which nobody reads to its end holds nothing up.
+        self._asked: WeakSet[_Asked] = WeakSet()
+        self._told: dict[str, Sequence[EngineRequest]] = {}
+        self._changed, self._sending = asyncio.Event(), asyncio.Lock()
+        self._optional: tuple[Errand, Generation] | None = None
+        self._task = asyncio.create_task(self._work())
+
+    async def start(self, request: EngineRequest) -> Generation:
+        self._asked.add(asked := _Asked(request, self._end))
+        self._told.pop(request.owner, None)
+        self._changed.set()
+        spare = self.agenda.take_spare(request)
+        try:
+            if spare and await self._backend.promote(spare.seed):
+                self.agenda.used["swipe"] += 1
+                asked.generation = spare
+            else:
+                asked.generation = await self._backend.start(request)
+        except BaseException:
+            if spare:
+                spare.cancel()
+            asked.is_forgotten = True
+            self._end(asked)
+            raise
+        return asked
+
+    def _end(self, asked: _Asked) -> None:
+        self._asked.discard(asked)
+        if not asked.is_forgotten:
+            self.agenda.record(asked.request, "".join(asked.texts))
+        self._changed.set()
+
+    def tell(self, requests: Sequence[EngineRequest]) -> None:
+        """One of these will be their owner's next request. They replace those told before."""
+        owner = requests[0].owner
+        if (requests[0].cache_mode or self._backend.info.cache_mode) == "off":
+            return
+        self._told.pop(owner, None)
+        self._told[owner] = requests
+        if len(self._told) > MOST_OWNERS:
+            del self._told[next(iter(self._told))]
+        self.agenda.note_told(owner)
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        self._changed.set()
+        match self._optional:
+            case Spare(is_taken=True), _:
+                pass
+            case _, generation:
+                generation.cancel()
+
+    async def forget(self, forgetting: Forgetting) -> None:
+        self._told = {o: told for o, told in self._told.items() if not forgetting.covers(o)}
+        for asked in self._asked:
+            asked.is_forgotten |= forgetting.covers(asked.request.owner)
+        self.agenda.forget(forgetting)
+        # A request that is on its way must not arrive after the engine has forgotten.
+        async with self._sending:
+            self._changed.set()
+        await self._backend.forget(forgetting)
+
+    async def _work(self) -> None:
+        while await self._changed.wait():
+            self._changed.clear()
+            try:
+                await self._read_told()
+                await self._run_errands()
+            except Exception:
+                log.exception("Working ahead failed.")
+
+    async def _read_told(self) -> None:
+        if self._asked or not self._told:
+            return
+        owner, requests = next(iter(self._told.items()))
+        for number, request in enumerate(requests):
+            if self._asked or owner not in self._told:
+                return
+            await self._send(
+                for_reading(request, Background(need="likely" if number else "certain"))
+            )
+        if self._told.get(owner) is requests and not self._asked:
+            del self._told[owner]
+        self._changed.set()
+
+    async def _run_errands(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), GUESS_AFTER_SECONDS)
+        while not (self._changed.is_set() or self._asked):
+            errand = None
+            # Whatever is wrong will be shown to the request that it stands for.
+            with suppress(TapsterError):
+                errand = await self.agenda.next_errand()
+            if errand is None or self._changed.is_set():
+                return
+            done = await self._send(errand, is_optional=True)
+            is_done = done is not None and done.finish != "cancelled"
+            if is_done or not self._changed.is_set():
+                was_spliced = done is not None and done.usage.moved_tokens > 0
+                self.agenda.tick_off(errand, is_done=is_done, was_spliced=was_spliced)
+
+    async def _send(self, errand: Errand, *, is_optional: bool = False) -> Done | None:
+        """None if it failed."""
+        spare, request = (
+            (errand, errand.in_background) if isinstance(errand, Spare) else (None, errand)
+        )
+        try:
+            async with self._sending:
+                generation = await self._backend.start(request)
+            if spare:
+                spare.begin(generation)
+            self._optional = (errand, generation) if is_optional else None
+            if self._changed.is_set() and is_optional:
+                generation.cancel()
+            while True:
+                event = await generation.next_event()
+                if isinstance(event, Progress):
+                    if event.seconds > _STALE_SECONDS and self._changed.is_set() and not spare:
+                        generation.cancel()
+                elif spare:
+                    spare.events.put_nowait(event)
+                if isinstance(event, Done):
+                    return event
+        except TapsterError as error:
+            if spare:
+                spare.events.put_nowait(error)
+            return None
+        finally:
+            self._optional = None
+
+    def close(self) -> None:
+        self._task.cancel()
