@@ -15,7 +15,8 @@ from bench.traces import BUILT_IN, Turn, read_trace, trace_names
 from tapster.native.loading.hardware import default_threads
 
 _COUNTS = (
-    "| trace | turns | new | llama-server | with `--cache-reuse 32` | Tapster | Tapster / new |"
+    "| trace | turns | new | llama-server | with `--cache-reuse 32` | Tapster | Tapster / new "
+    "| idle work / prompts |"
 )
 _TIMES = "| trace | llama-server, s | Tapster, s | times faster |"
 _PAUSED = " with a pause, s | times faster | evaluated / new, with a pause |"
@@ -52,7 +53,8 @@ def run(
         new[name], peers, ours = bench.count(turns)
         # On a tie the later setting wins; it then does the same work.
         better[name], least = PEER_SETTINGS[peers[1] <= peers[0]], sum(new[name])
-        lines.append(_row(name, len(turns) - 1, least, *peers, ours, f"{ours / least:.2f}"))
+        shares = (f"{share:.2f}" for share in (ours / least, bench.idle_share(turns)))
+        lines.append(_row(name, len(turns) - 1, least, *peers, ours, *shares))
     if not timed:
         return lines
     lines += ["", *_table(_TIMES + _PAUSED * bool(pause))]
@@ -85,7 +87,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="traces to run (default: all)")
     parser.add_argument("--traces", type=Path, default=BUILT_IN, help="a folder of .jsonl traces")
     parser.add_argument("--quick", action="store_true", help="five turns, timed on one trace")
-    parser.add_argument("--counts-only", action="store_true")
+    parser.add_argument("--timed", nargs="*", help="those of them to time as well")
     parser.add_argument(
         "--pause",
         type=float,
@@ -98,13 +100,13 @@ def main() -> None:
     names = options.names or trace_names(options.traces)
     traces = {n: read_trace(n, options.traces)[: 6 if options.quick else None] for n in names}
     # "long" is there for drift, and would double the time.
-    timed = options.names or [name for name in names if name != "long"]
+    timed = [name for name in names if name != "long"] if options.timed is None else options.timed
     if options.quick:
         timed = ["lorebook"] if "lorebook" in names else timed[:1]
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), options.threads)
-        lines = run(bench, traces, [] if options.counts_only else timed, options.pause, options.out)
+        lines = run(bench, traces, timed, options.pause, options.out)
     (options.out / "cache.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

@@ -1,5 +1,6 @@
 """Starts Tapster and llama-server alike, and plays recorded chats to them."""
 
+import re
 import tempfile
 import time
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from bench.peer import llama_server
 from bench.replay import FirstToken, first_token, play, tokens_of
 from bench.traces import CONTEXT, Turn
 from tests.support.models import one_layer_model, smol_model
-from tests.support.server import ServerProcess, tapster
+from tests.support.server import COUNTING_FLAGS, ServerProcess, tapster
 
 PEER_SETTINGS = ((), ("--cache-reuse", 32))
 # Habits are learned on the first three turns, of which the lists leave one out.
@@ -20,6 +21,8 @@ LEARNED = slice(2, None)
 SETTLE_SECONDS = 0.2
 _SWIPE = {"n_predict": 100, "ignore_eos": True, "temperature": 0.8}
 _SWIPES = 4
+# A new data folder has no record of the model yet.
+SELF_CHECK_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,16 @@ class Bench:
     def flags(self, model: Path) -> tuple[object, ...]:
         return ("--model", model, "--ctx-size", CONTEXT, "--threads", self.threads)
 
-    def ours(
-        self, model: Path, folder: Path | None = None, pause: float = 0, noticed_seconds: float = 0
-    ) -> ServerProcess:
+    def ours(self, model: Path, folder: Path | None = None, pause: float = 0) -> ServerProcess:
         # Another server's turn must not be idle time to work in, or to take its cores.
-        flags = (*self.flags(model), "--idle-seconds", max(0, pause - 0.5))
-        flags += ("--cache-noticed-seconds", noticed_seconds)
-        return tapster(folder or Path(tempfile.mkdtemp(dir=self.scratch)), *flags)
+        return self._tapster(model, folder, "--idle-seconds", max(0, pause - 0.5))
+
+    def counting(self, *flags: object) -> ServerProcess:
+        return self._tapster(one_layer_model(), None, *COUNTING_FLAGS, *flags)
+
+    def _tapster(self, model: Path, folder: Path | None, *flags: object) -> ServerProcess:
+        folder = folder or Path(tempfile.mkdtemp(dir=self.scratch))
+        return tapster(folder, *self.flags(model), *flags)
 
     def peer(self, model: Path, setting: tuple[object, ...]) -> ServerProcess:
         return llama_server(self.scratch, *self.flags(model), *setting)
@@ -53,7 +59,7 @@ class Bench:
     def count(self, turns: list[Turn]) -> tuple[list[int], list[int], int]:
         """Each turn's new tokens, then the sums evaluated by each peer setting and by Tapster."""
         model = one_layer_model()
-        with self.ours(model) as server:
+        with self.counting("--idle-seconds", 0) as server:
             new = new_in(server, turns)
             ours = evaluated(_replay(server, turns))
         peers = []
@@ -62,12 +68,24 @@ class Bench:
                 peers.append(evaluated(_replay(server, turns)))
         return new, peers, ours
 
+    def idle_share(self, turns: list[Turn]) -> float:
+        """The tokens evaluated in pauses as long as Tapster wants, over those of the prompts."""
+        with self.counting() as server:
+            asked = 0
+            for turn in turns:
+                timings = play(server, turn).timings
+                asked += timings["prompt_n"] + timings["cache_n"]
+                wait_out(server, 60)
+            return idle_tokens(server) / asked
+
     def time(self, turns: list[Turn], setting: tuple[object, ...], pause: float) -> Timed:
         """The servers take turns, so that a slow minute on the machine falls on all."""
         model, timed = smol_model(), Timed([], [], [])
         with ExitStack() as stack:
             peer, ours = map(stack.enter_context, (self.peer(model, setting), self.ours(model)))
             paused = stack.enter_context(self.ours(model, pause=pause)) if pause else None
+            if paused:
+                wait_out(paused, SELF_CHECK_SECONDS)
             for turn in turns:
                 timed.peer.append(play(peer, turn))
                 timed.ours.append(play(ours, turn))
@@ -117,6 +135,11 @@ def wait_out(server: ServerProcess, pause: float) -> None:
     while (left := deadline - time.monotonic()) > 0:
         if engine.cpu_percent(min(left, 0.5)) < 10:
             return
+
+
+def idle_tokens(server: ServerProcess) -> int:
+    (count,) = re.findall(r"(?m)^tapster_idle_tokens\S* (\S+)", server.client.get("/metrics").text)
+    return round(float(count))
 
 
 def new_in(server: ServerProcess, turns: list[Turn]) -> list[int]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.models import one_layer_model
-from tests.support.server import ServerProcess, tapster
+from tests.support.server import COUNTING_FLAGS, ServerProcess, tapster
 from tests.support.sillytavern import Tavern
 
 _VOCABULARY = (
@@ -163,7 +163,7 @@ def main() -> None:
             f"[sampling]\nlogit_bias = {biases}\nmin_p = 0\ntop_p = 1\n"
             f"top_k = {len(_WORDS) + 4}\ntemperature = 100\n"
         )
-        flags = (one_layer_model(), "-c", 2048, "-t", 1)
+        flags = (one_layer_model(), "-c", 2048, "-t", 1, *COUNTING_FLAGS)
         with tapster(folder, *flags) as server, Tavern(Path(scratch, "tavern")) as tavern:
             for setup in (SETUPS[number] for number in options.only):
                 counts = run(tavern, server, setup, options.seed, options.turns)

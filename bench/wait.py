@@ -51,7 +51,7 @@ def _round(bench: Bench, bare: Bare, chat: list[Turn], pause: float) -> list[lis
     """Each turn's seconds: hurried, paused, and bare for the evaluated and for the new tokens."""
     turns = []
     with (
-        bench.ours(smol_model(), noticed_seconds=CacheSettings().noticed_seconds) as hurried,
+        bench.ours(smol_model()) as hurried,
         bench.ours(smol_model(), pause=pause) as paused,
     ):
         for server in (hurried, paused):

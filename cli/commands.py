@@ -13,6 +13,7 @@ from tapster.presets.files.library import SHIPPED, Library
 from tapster.presets.managing import exporting
 from tapster.proxy.config import Config
 from tapster.proxy.http.inspection import LAST_PROMPT_PATH
+from tapster.webui import extension
 from tapster.webui.chats.importing import import_chat_file
 
 
@@ -84,4 +85,12 @@ def show_last_prompt(config: Config, _: argparse.Namespace) -> int:
         ) from error
     except OSError as error:
         raise StartupError(f"No Tapster answers at {url}: {error}. Check --port.") from error
+    return 0
+
+
+def install_extension(_: Config, options: argparse.Namespace) -> int:
+    try:
+        print(f"Installed in {extension.install(options.folder)}. Now reload SillyTavern's page.")
+    except OSError as error:
+        raise StartupError(f"The extension was not installed: {error}.") from error
     return 0

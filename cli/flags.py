@@ -118,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
         "tapster",
         usage="tapster [MODEL] [--config FILE] [options]\n"
         "       tapster check [MODEL] [--config FILE] [options]\n"
-        "       tapster import|list|export|last-prompt [--help]",
+        "       tapster import|list|export|last-prompt|install-extension [--help]",
         description="A local LLM server that evaluates only what changed in a chat.",
         epilog="The flags of llama-server and KoboldCpp work too; see docs/connecting.md.",
         argument_default=argparse.SUPPRESS,

@@ -30,6 +30,7 @@ _COMMANDS = {
     "list": (commands.list_files, "Show what is stored, and what is wrong with any of it."),
     "export": (commands.export_card, "Write a character or lorebook as .json, .png or .charx."),
     "last-prompt": (commands.show_last_prompt, "Print a running server's last prompt."),
+    "install-extension": (commands.install_extension, "Add Tapster's extension to SillyTavern."),
 }
 
 
@@ -52,6 +53,8 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     elif name == "export":
         parser.add_argument("card", metavar="NAME")
         parser.add_argument("file", type=Path, metavar="FILE")
+    elif name == "install-extension":
+        parser.add_argument("folder", type=Path, metavar="FOLDER", help="SillyTavern's folder")
     return parser
 
 

@@ -11,7 +11,7 @@ from tests.support import quick_suite
 from tests.support.ahead_rig import AheadRig
 from tests.support.llama_source import llama_library
 from tests.support.rig import Rig
-from tests.support.server import no_downloads
+from tests.support.server import COUNTING_FLAGS, common_flags, no_downloads
 from tests.support.tiny_models import LAYERS, write_tiny_model
 
 # The same cases in every run. `--hypothesis-profile thorough` tries new ones, and many more.
@@ -52,6 +52,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_sessionstart():
+    common_flags.extend(COUNTING_FLAGS)
     # The tests share the cores, and a thread that spins would keep its partner off them.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Before anything is captured, so that a first run shows the compiler's progress.

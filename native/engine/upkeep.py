@@ -59,7 +59,7 @@ class Upkeep:
             return 0
         if idle_seconds < HEAL_AFTER_SECONDS:
             return HEAL_AFTER_SECONDS - idle_seconds
-        if self._evaluate():
+        if self._evaluate(idle_seconds):
             return 0
         self.prober.give_way()
         expires = self._drop_expired()
@@ -69,17 +69,19 @@ class Upkeep:
             return _DISK_POLL_SECONDS
         return 0 if self._cache.write_next_entry() else expires
 
-    def _evaluate(self) -> bool:
+    def _evaluate(self, idle_seconds: float) -> bool:
         """False if there was nothing to do. The self-check runs once, and costs only time."""
         if self.prober.is_urgent and self.prober.work():
             return True
         pace, started = self._scheduler.idle_pace, time.perf_counter()
         entry, healed = None if self.prober.is_running else self._next_to_heal(), 0
+        # The self-check would take the pool from a prompt that is about to be sent.
+        is_left_alone = self._scheduler.expected is None or idle_seconds >= WRITE_AFTER_SECONDS
         if self._healer and entry:
             healed = self._healer.heal(
                 entry, min(pace.tokens, self._budget.tokens), self._interrupted
             )
-        elif not (self._budget.has_time and self.prober.work()):
+        elif not (self._budget.has_time and is_left_alone and self.prober.work()):
             return False
         seconds = time.perf_counter() - started
         self._budget.spend(healed, seconds)

@@ -25,22 +25,22 @@ _DIALECTS = {
 }
 
 
-def _bodies(body: Json) -> list[Json]:
+def _bodies(body: Json, field: str) -> list[Json]:
     """SillyTavern's server passes on only fields that it knows, and logs all but deep ones."""
-    prompt = body.get("prompt")
+    prompt = body.get(field)
     bodies = prompt["one_of"] if isinstance(prompt, dict) and "one_of" in prompt else [body]
     while isinstance(bodies, list) and len(bodies) == 1 and isinstance(bodies[0], list):
         bodies = bodies[0]
     is_list = isinstance(bodies, list) and all(isinstance(each, dict) for each in bodies)
     if not (is_list and 0 < len(bodies) <= MOST_REQUESTS):
-        raise RequestError(f"must list 1 to {MOST_REQUESTS} requests", "prompt.one_of")
+        raise RequestError(f"must list 1 to {MOST_REQUESTS} requests", f"{field}.one_of")
     return [{name: v for name, v in each.items() if v is not None} for each in bodies]
 
 
 def ahead_routes(service: Service, requests: OpenRequests) -> list[Route]:
     async def tell(http: HttpRequest, *, path: str, dialect: Dialect) -> Response:
-        read, owner = read_chat if "/chat/" in path else read_prompts, requests.owner(http)
-        bodies = _bodies(await read_body(http))
+        read, field = (read_chat, "messages") if "/chat/" in path else (read_prompts, "prompt")
+        bodies, owner = _bodies(await read_body(http), field), requests.owner(http)
         batches = [await asyncio.to_thread(read, body, dialect, owner) for body in bodies]
         if len({each.owner for batch in batches for each in batch.requests}) > 1:
             raise RequestError("must be the same in all the requests", "cache_salt")

@@ -18,6 +18,10 @@ import psutil
 from tests.support.llama_source import llama_library
 
 START_SECONDS = 300
+# So that counts of tokens do not depend on the machine's speed.
+COUNTING_FLAGS = ("--cache-noticed-seconds", 0)
+# The tests add to these. The benchmarks time the default settings.
+common_flags: list[Any] = []
 # It reaches every process on that console, as the key does.
 _PRESS_CTRL_C = """
 import ctypes, sys
@@ -129,6 +133,4 @@ def tapster(
 ) -> ServerProcess:
     llama_library()
     command = [sys.executable, "-m", "tapster", "--data-dir", folder, *no_downloads()]
-    # So that counts of tokens do not depend on the machine's speed.
-    command += ["--cache-noticed-seconds", 0, *flags]
-    return ServerProcess(command, folder, env, port)
+    return ServerProcess([*command, *common_flags, *flags], folder, env, port)

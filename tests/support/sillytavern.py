@@ -15,11 +15,13 @@ from urllib.parse import urlsplit
 import httpx2
 from playwright.sync_api import Page, Request, sync_playwright
 
+from tapster.webui import extension
 from tests.support import quick_suite
 from tests.support.work_folder import WORK_DIR, made_once
 
 VERSION = "1.19.0"
 MODES = ("kobold-classic", "text-koboldcpp", "text-llamacpp", "text-generic", "chat-custom")
+_GROUP_ORDERS = ("natural", "list", "manual", "pooled")
 
 WEBPACK_CACHE = WORK_DIR / f"sillytavern-{VERSION}-webpack"
 START_SECONDS = 300
@@ -42,7 +44,7 @@ browserLaunch: {enabled: false}
 extensions: {enabled: true, autoUpdate: false, models: {autoDownload: false}}
 enableDownloadableTokenizers: false
 enableServerPluginsAutoUpdate: false
-logging: {enableAccessLog: false, minLogLevel: 1}
+logging: {enableAccessLog: false}
 """
 
 _RECORD_TOASTS = """
@@ -161,10 +163,14 @@ await context.executeSlashCommandsWithOptions('/world state=on silent=true Lore'
 _START_GROUP = """
 const members = args.names.map(name => script.characters.find(c => c.name === name).avatar);
 const chat = args.names.join(), fields = {name: chat, members, chat_id: chat, chats: [chat], disabled_members: []};
-const body = JSON.stringify({...fields, activation_strategy: 1, generation_mode: 0});
+const body = JSON.stringify({...fields, activation_strategy: args.order, generation_mode: 0});
 const {id} = await (await fetch('/api/groups/create', {method: 'POST', headers: context.getRequestHeaders(), body})).json();
 await context.getCharacters();
 await (await import('/scripts/group-chats.js')).openGroupById(id);
+"""
+_SET_KEY = """
+const {writeSecret} = await import('/scripts/secrets.js');
+for (const kind of ['koboldcpp', 'llamacpp', 'generic', 'custom']) await writeSecret(`api_key_${kind}`, args.key);
 """
 _READ_CHAT = """
 return context.chat.map(message => ({
@@ -201,15 +207,16 @@ def missing_tools() -> str | None:
 class Tavern:
     page: Page
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, folder: Path, *, with_extension: bool = False) -> None:
+        self._folder, self._with_extension = folder.resolve(), with_extension
+        self.log_file = self._folder / "server.log"
         self.user_folder = self._folder / "data/default-user"
         # One entry per generation. SillyTavern falls back to a blocking request without a word.
         self.streamed: list[bool] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            url = _start_server(self._folder, stack)
+            url = _start_server(self._folder, stack, with_extension=self._with_extension)
             self.page = _open_page(stack)
             self.page.on("request", self._record_generation)
             self.page.goto(url)
@@ -228,6 +235,10 @@ class Tavern:
         settings = {"stream": stream, "context": context, "response": response}
         return self._run(_CONNECT, CONNECT_SECONDS, mode=mode, url=url.rstrip("/"), **settings)
 
+    def set_key(self, key: str) -> None:
+        """For each kind of connection."""
+        self._run(_SET_KEY, key=key)
+
     def use_chatml(self) -> None:
         self.use_format("ChatML")
 
@@ -242,9 +253,9 @@ class Tavern:
     def use_lore(self, entries: list[dict[str, Any]]) -> None:
         self._run(_USE_LORE, entries=entries)
 
-    def start_group(self, names: list[str]) -> None:
-        """Its members all answer, in this order."""
-        self._run(_START_GROUP, names=names)
+    def start_group(self, names: list[str], order: str = "list") -> None:
+        """In list order its members all answer. In pooled order, one does."""
+        self._run(_START_GROUP, names=names, order=_GROUP_ORDERS.index(order))
 
     def describe(self, name: str, description: str) -> None:
         self._run(_DESCRIBE, name=name, description=description)
@@ -268,6 +279,22 @@ class Tavern:
 
     def send(self, text: str) -> None:
         self._run(_TYPE_MESSAGE + "await context.generate('normal');" + _WAIT_UNTIL_IDLE, text=text)
+
+    def type(self, text: str, seconds_a_letter: float = 0) -> None:
+        self.page.focus("#send_textarea")
+        started = time.monotonic()
+        for number, letter in enumerate(text, 1):
+            self.page.keyboard.type(letter)
+            self.page.wait_for_timeout(
+                1000 * max(0, started + number * seconds_a_letter - time.monotonic())
+            )
+
+    def press_send(self) -> None:
+        self._run("await context.generate('normal');" + _WAIT_UNTIL_IDLE)
+
+    def run(self, code: str, **args: object) -> Any:
+        """JavaScript, which can use `context`, `script`, `sleep`, `until` and `args`."""
+        return self._run(code, **args)
 
     def send_and_stop(self, text: str, after_characters: int = 1) -> None:
         """Press Stop once that much of the reply has streamed in."""
@@ -322,7 +349,7 @@ class Tavern:
         return self.page.evaluate(function, args)
 
     def _record_generation(self, request: Request) -> None:
-        if request.url.endswith("/generate"):
+        if request.url.endswith("/generate") and "/tapster/ahead" not in (request.post_data or ""):
             body = request.post_data_json or {}
             self.streamed.append(bool(body.get("stream") or body.get("streaming")))
 
@@ -336,10 +363,13 @@ def installed() -> Path:
     return prefix / "node_modules" / "sillytavern"
 
 
-def _start_server(folder: Path, stack: ExitStack) -> str:
+def _start_server(folder: Path, stack: ExitStack, *, with_extension: bool) -> str:
     package = installed()
     data, config, log = folder / "data", folder / "config.yaml", folder / "server.log"
     _write_settings(package, data / "default-user")
+    if with_extension:
+        (data / "default-user/chats").mkdir()
+        extension.install(data)
     config.write_text(SERVER_CONFIG)
     if WEBPACK_CACHE.exists():
         shutil.copytree(WEBPACK_CACHE, data / "_webpack")

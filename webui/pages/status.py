@@ -8,10 +8,15 @@ from starlette.routing import BaseRoute, Route
 
 from tapster.native.cache.disk.file_names import KEPT_DAYS, folder_size
 from tapster.proxy.http.errors import HttpError
+from tapster.webui import extension
 from tapster.webui.chats.records import Figures
 from tapster.webui.pages.base import Pages
 from tapster.webui.posted import Posted, form_route
 from tapster.webui.rendering import page
+
+
+def _extension(_: Request) -> Response:
+    return Response(extension.as_zip(), media_type="application/zip")
 
 
 class StatusPages(Pages):
@@ -19,6 +24,7 @@ class StatusPages(Pages):
         return [
             Route("/ui/status", self._status),
             Route("/ui/status/prompts/{number:int}", self._prompt),
+            Route("/ui/status/tapster-extension.zip", _extension),
             form_route("/ui/status/forget", self._forget),
         ]
 

@@ -1,0 +1,96 @@
+// Tells Tapster the next request whenever the chat or the typed text changes.
+
+import { eventSource, event_types as events, is_send_press } from '../../../../script.js';
+import { is_group_generating } from '../../../group-chats.js';
+import { connection } from './connection.js';
+import { nextRequests } from './next-request.js';
+
+// Telling every letter would keep a slow machine from doing anything else.
+const INTERVAL_MS = 600;
+const RETRY_MS = 100;
+const SENTENCE_END = /[.!?*"”)。！？」]$/;
+const CHANGES = [
+    events.APP_READY,
+    events.ONLINE_STATUS_CHANGED,
+    events.CHAT_CHANGED,
+    events.GROUP_UPDATED,
+    events.MESSAGE_SENT,
+    events.MESSAGE_UPDATED,
+    events.MESSAGE_DELETED,
+    events.MESSAGE_SWIPED,
+    events.GENERATION_ENDED,
+];
+
+const textarea = document.getElementById('send_textarea');
+// Whether the server is Tapster, by its address.
+const verdicts = new Map();
+// After a failure it rests until the next reply or connection.
+let isResting = false;
+let timer = null;
+let isRunning = false;
+let isOutdated = false;
+let startedAt = 0;
+let lastTold = '';
+let hasForcedLore = false;
+
+function schedule(delay) {
+    isOutdated = true;
+    clearTimeout(timer);
+    timer = isRunning ? null : setTimeout(run, delay);
+}
+
+function scheduleForTyping() {
+    const isUrgent = SENTENCE_END.test(textarea.value);
+    schedule(isUrgent ? 0 : startedAt + INTERVAL_MS - performance.now());
+}
+
+function isBusy() {
+    return Boolean(is_send_press || is_group_generating || document.body.dataset.generating);
+}
+
+async function run() {
+    if (isBusy()) {
+        return schedule(RETRY_MS);
+    }
+    const server = isResting ? null : connection();
+    [isRunning, isOutdated, startedAt] = [true, false, performance.now()];
+    try {
+        if (server && !verdicts.has(server.address)) {
+            verdicts.set(server.address, await server.isTapster());
+        }
+        if (server && verdicts.get(server.address)) {
+            await tell(server);
+        }
+    } catch (error) {
+        verdicts.clear();
+        isResting = true;
+        console.warn('Tapster was not told the next prompt.', error);
+    } finally {
+        isRunning = false;
+        if (isOutdated) {
+            scheduleForTyping();
+        }
+    }
+}
+
+async function tell(server) {
+    // A dry run would use up the lore that a script has forced into the next reply.
+    const mayRun = () => !isBusy() && !hasForcedLore && connection()?.address === server.address;
+    const requests = await nextRequests(textarea.value, mayRun);
+    const text = JSON.stringify(requests);
+    if (requests.length && text !== lastTold && mayRun()) {
+        lastTold = text;
+        await server.tell(requests);
+    }
+}
+
+eventSource.on(events.WORLDINFO_FORCE_ACTIVATE, () => { hasForcedLore = true; });
+eventSource.on(events.GENERATE_AFTER_DATA, () => { hasForcedLore = false; });
+eventSource.on(events.ONLINE_STATUS_CHANGED, () => verdicts.clear());
+for (const event of [events.ONLINE_STATUS_CHANGED, events.GENERATION_ENDED]) {
+    eventSource.on(event, () => { [lastTold, isResting] = ['', false]; });
+}
+textarea.addEventListener('input', scheduleForTyping);
+for (const event of CHANGES) {
+    eventSource.on(event, () => schedule(0));
+}

@@ -1,0 +1,170 @@
+// Has SillyTavern assemble the request that Send would make.
+
+import * as script from '../../../../script.js';
+import { extension_settings } from '../../../extensions.js';
+import { getRegexedString, regex_placement } from '../../regex/engine.js';
+import { groups, selected_group } from '../../../group-chats.js';
+import * as openai from '../../../openai.js';
+import * as textgen from '../../../textgen-settings.js';
+import { getStringHash } from '../../../utils.js';
+import { Sandbox } from './sandbox.js';
+import { firstSpeakers } from './speakers.js';
+
+// Each run may find token counts that it lacks. Two runs are usual.
+const MOST_RUNS = 6;
+// Stands for the words that have not been typed yet.
+const NOTHING_YET = '.';
+const SCRATCH_CHAT = 'Tapster dry run';
+
+// The answers to the last runs' requests.
+const answers = new Map();
+
+// One for each character who may answer first. None if the prompt cannot be known now.
+export async function nextRequests(typed, mayRun) {
+    const group = groups.find(each => each.id == selected_group);
+    const speakers = group ? firstSpeakers(group, typed) : [script.characters[script.this_chid]];
+    const chatId = script.getCurrentChatId();
+    const mayGoOn = () => mayRun() && chatId && script.getCurrentChatId() === chatId && !sendsPictures();
+    const requests = [];
+    const used = new Set();
+    for (const speaker of speakers) {
+        requests.push(await assembled(typed, speaker, group, mayGoOn, used));
+    }
+    // The others hold text that is no longer typed.
+    [...answers.keys()].filter(key => !used.has(key)).forEach(key => answers.delete(key));
+    return requests.every(Boolean) ? requests : [];
+}
+
+// A dry run would wait for them to be decoded, and so could not stay in its sandbox.
+function sendsPictures() {
+    const hasMedia = message => message.extra?.media?.length;
+    return script.main_api === 'openai' && openai.oai_settings.media_inlining && script.chat.some(hasMedia);
+}
+
+async function assembled(typed, speaker, group, mayGoOn, used) {
+    for (let run = 0; run < MOST_RUNS; run++) {
+        await ownTurn();
+        if (!mayGoOn()) {
+            break;
+        }
+        const sandbox = new Sandbox(answers);
+        const request = await dryRun(sandbox, typed, speaker, group);
+        sandbox.asked.forEach((_, key) => used.add(key));
+        if (!await sandbox.fetchMissing()) {
+            return request;
+        }
+    }
+    return undefined;
+}
+
+// No other code may be waiting to run when a sandbox opens.
+function ownTurn() {
+    return new Promise(wake => setTimeout(wake));
+}
+
+function dryRun(sandbox, typed, speaker, group) {
+    let data, completion;
+    const listeners = {
+        [script.event_types.GENERATE_AFTER_DATA]: assembledData => { data = assembledData; },
+        [script.event_types.WORLDINFO_ENTRIES_LOADED]: books => applyTimedLore(Object.values(books).flat()),
+    };
+    return sandbox.run(listeners, async () => {
+        protectState(sandbox);
+        useScratchTokenCache(sandbox, speaker, group);
+        addTypedMessage(typed);
+        if (group) {
+            choose(speaker);
+        }
+        if (openai.promptManager) {
+            sandbox.replace(openai.promptManager, 'setChatCompletion', made => { completion = made; });
+            sandbox.replace(openai.promptManager, 'error', null);
+        }
+        // With a signal of its own, it leaves SillyTavern's alone.
+        await script.Generate('normal', { signal: new AbortController().signal }, true);
+        return script.main_api === 'openai' ? chatRequest(completion) : data;
+    });
+}
+
+function protectState(sandbox) {
+    const { chat, this_chid, name2 } = script;
+    const real = chat.slice();
+    sandbox.afterwards(() => {
+        chat.length = real.length;
+        real.forEach((message, number) => { chat[number] = message; });
+        script.setCharacterId(this_chid);
+        script.setCharacterName(name2);
+    });
+    real.forEach((message, number) => { chat[number] = { ...message, extra: { ...message.extra } }; });
+    // The rest of the metadata may be large, and is only read.
+    sandbox.copyInPlace(script.chat_metadata, value => value);
+    script.chat_metadata.variables = { ...script.chat_metadata.variables };
+    script.chat_metadata.timedWorldInfo = structuredClone(script.chat_metadata.timedWorldInfo ?? {});
+    sandbox.replace(extension_settings.variables, 'global', { ...extension_settings.variables.global });
+    // A filter is a script, which may do anything.
+    sandbox.copyInPlace(script.extension_prompts, prompt => ({ ...prompt, filter: null }));
+    const banned = [...textgen.textgenerationwebui_banned_in_macros];
+    sandbox.afterwards(() => textgen.textgenerationwebui_banned_in_macros.splice(0, Infinity, ...banned));
+    // Lore that fires by chance then takes its likelier side, and the same one every time.
+    sandbox.replace(Math, 'random', () => 0.5);
+}
+
+// SillyTavern stores each count under a hash of its text, in the browser and by the chat's name.
+// Under this name it finds an object that every object inherits, and that it therefore never stores.
+function useScratchTokenCache(sandbox, speaker, group) {
+    const metadata = script.chat_metadata;
+    metadata.chat_id_hash ??= getStringHash(metadata.main_chat ?? script.getCurrentChatId());
+    const counts = {};
+    sandbox.replace(group ?? speaker, group ? 'chat_id' : 'chat', SCRATCH_CHAT);
+    sandbox.define(Object.prototype, SCRATCH_CHAT, {
+        get() {
+            sandbox.mayEstimate = true;
+            return counts;
+        },
+    });
+}
+
+function addTypedMessage(typed) {
+    const isMessage = typed && !typed.trim().startsWith('/');
+    if (isMessage || !script.chat.at(-1)?.is_user) {
+        const text = getRegexedString(isMessage ? typed : NOTHING_YET, regex_placement.USER_INPUT);
+        const mes = script.substituteParams(text);
+        script.chat.push({ name: script.name1, is_user: true, send_date: new Date().toISOString(), mes, extra: {} });
+    }
+}
+
+// A group's dry run takes its first member and no name, and then asks who wrote the last message.
+function choose(speaker) {
+    Object.defineProperty(script.chat.at(-1), 'is_user', {
+        get() {
+            script.setCharacterId(speaker);
+            script.setCharacterName(speaker.name);
+            return true;
+        },
+    });
+}
+
+// A dry run ignores lore that is sticky or cooling down.
+function applyTimedLore(entries) {
+    const { sticky = {}, cooldown = {} } = script.chat_metadata.timedWorldInfo;
+    const length = script.chat.filter(message => !message.is_system).length;
+    const holds = effect => effect && length < effect.end && (length > effect.start || effect.protected);
+    for (const entry of entries) {
+        const key = `${entry.world}.${entry.uid}`;
+        const hasJustEnded = entry.cooldown && sticky[key] && length >= sticky[key].end;
+        if (entry.sticky && holds(sticky[key])) {
+            Object.assign(entry, { constant: true, useProbability: false });
+        } else if (entry.cooldown && (hasJustEnded || holds(cooldown[key]))) {
+            entry.disable = true;
+        }
+    }
+}
+
+async function chatRequest(completion) {
+    const settings = { ...openai.oai_settings, bias_preset_selected: null };
+    if (settings.squash_system_messages) {
+        await completion.squashSystemMessages();
+    }
+    const model = openai.getChatCompletionModel(settings);
+    const made = await openai.createGenerationParameters(settings, model, 'normal', completion.getChat());
+    return made.generate_data;
+}
