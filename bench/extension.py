@@ -35,7 +35,9 @@ def _first_token(call: Call) -> FirstToken:
     return FirstToken(next(has_text, call.pieces[-1][0]) - call.arrived, call.timings)
 
 
-def live(server: ServerProcess, name: str, turns: int, folder: Path) -> tuple[list[Row], list[FirstToken]]:
+def live(
+    server: ServerProcess, name: str, turns: int, folder: Path
+) -> tuple[list[Row], list[FirstToken]]:
     with Relay(server.url) as relay, Tavern(folder, with_extension=True) as tavern:
         typist = Typist(tavern, relay.url, CHATS[name])
         for _ in range(1 + turns):

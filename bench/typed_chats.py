@@ -16,7 +16,8 @@ _REPLY_TOKENS = 100
 _TOPICS = ("Saltgate", "Quince", "Heron", "Aldous", "Gullwick")
 _NOTE = "[Keep the mood gentle. Describe the weather and the river, and never speak for the user.]"
 _FILL = """
-context.chat.push(...args.lines.map(([name, mes]) => ({name, mes, is_user: name === 'User', extra: {}})));
+const message = ([name, mes]) => ({name, mes, is_user: name === 'User', extra: {}});
+context.chat.push(...args.lines.map(message));
 await context.saveChat();
 await context.reloadCurrentChat();
 """
@@ -63,7 +64,9 @@ class Typist:
             tavern.use_lore([{"key": [t], "content": f"{t}: {self._text(400)}"} for t in _TOPICS])
         if chat.has_note:
             tavern.set_note(_NOTE, 4)
-        names = [n for _ in range(chat.messages // 2) for n in ("User", self._chance.choice([*cards]))]
+        names = [
+            n for _ in range(chat.messages // 2) for n in ("User", self._chance.choice([*cards]))
+        ]
         lines = [(name, self._text(_MESSAGE_LETTERS if name == "User" else 450)) for name in names]
         tavern.run(_FILL, lines=lines)
 

@@ -15,7 +15,6 @@ from bench.replay import play, tokens_of
 from bench.traces import CONTEXT, Turn, read_trace
 from tapster.native.libllama.context import Slice
 from tapster.native.loading.hardware import default_threads
-from tapster.native.settings import CacheSettings
 from tests.support.models import smol_model
 from tests.support.rig import Rig
 

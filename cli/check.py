@@ -6,8 +6,7 @@ from collections import Counter
 from tapster.native.errors import StartupError
 from tapster.native.fidelity.cases import CASES, LEAST_CONTEXT
 from tapster.native.fidelity.drift import HARMFUL_DRIFT, HIGH_DRIFT
-from tapster.native.fidelity.outcome import Outcome, Verdict
-from tapster.native.fidelity.probed import Probed
+from tapster.native.fidelity.probed import Outcome, Probed, Verdict
 from tapster.proxy.config import Config
 from tapster.proxy.serving.service import Service
 
@@ -31,8 +30,8 @@ def _describe(outcome: Outcome, verdict: Verdict) -> str:
 
 async def _probe(service: Service) -> Probed | None:
     """None if the model cannot be probed."""
-    await service.load()
-    async with service.model() as model:
+    await service.models.start()
+    async with service.models.using() as model:
         if not model.info.wants_probe:
             return None
         shown, probed = 0, Probed()

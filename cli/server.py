@@ -90,13 +90,14 @@ class _Server(uvicorn.Server):
     async def _load_and_watch(self) -> None:
         try:
             await self._embedders.load()
-            model = await self._service.load()
+            await self._service.models.start()
+            model = self._service.models.latest
             what = (
                 f"with a context of {model.context} tokens" if model.context else "once it answers"
             )
             ready = _READY.format(what=f"{model.name} {what}", url=self._url)
             print(ready, flush=True)
-            await self._service.watch()
+            await self._service.models.watch()
         except Exception as error:
             # Ctrl-C also reaches a compiler or a converter, whose end is then no failure.
             if not self.should_exit:

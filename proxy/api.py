@@ -64,7 +64,7 @@ class Model:
         atexit.register(self.close)
         try:
             self._run(embedders.load())
-            self._run(service.load())
+            self._run(service.models.start())
         except BaseException:
             self.close()
             raise

@@ -199,7 +199,8 @@ class Engine:
     def tokenize(self, text: str, add_bos: bool, parse_special: bool) -> list[int]:
         return encode([text], self._vocabulary, add_bos=add_bos, parse_special=parse_special)
 
-    def count_with_pictures(self, text: str, add_bos: bool) -> int:
+    def count_tokens(self, text: str, add_bos: bool) -> int:
+        """Each picture's mark counts as the picture."""
         gallery = self._cache.pool.gallery
         marks = gallery.stand_ins(text) if gallery else None
         return len(encode([text], self._vocabulary, add_bos=add_bos, marks=marks))

@@ -9,8 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from tapster.native.fidelity.drift import HARMFUL_DRIFT, HIGH_DRIFT
-from tapster.native.fidelity.outcome import Outcome
-from tapster.native.fidelity.probed import Probed
+from tapster.native.fidelity.probed import Outcome, Probed
 from tapster.native.replacing import move_into_place
 
 log = logging.getLogger(__name__)

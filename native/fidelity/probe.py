@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from tapster.native.arrays import Logits
 from tapster.native.fidelity.cases import CASES, Case, Turns
 from tapster.native.fidelity.drift import AUDITED_TOKENS, Prediction
-from tapster.native.fidelity.outcome import Outcome
+from tapster.native.fidelity.probed import Outcome
 
 # `exact` uses only cells that a cold run would give, and `uneven` is cold in other batches.
 Way = Literal["spliced", "exact", "cold", "uneven"]

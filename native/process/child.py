@@ -6,10 +6,12 @@ import logging
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, TypeVarTuple
 
-from tapster.native.backend import EventQueue, ReportProgress
+from tapster.native.backend import EventQueue, Generation, ReportProgress
 from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Done, Event
 from tapster.native.process import messages
@@ -19,6 +21,7 @@ from tapster.native.request import EngineRequest
 log = logging.getLogger("tapster.engine")
 
 Value = TypeVar("Value")
+Arguments = TypeVarTuple("Arguments")
 
 _LAST_WORDS_BYTES = 2**15
 # Closing the console would end a process that shares it before the cache is written.
@@ -27,6 +30,12 @@ _OWN_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 
 class EngineDied(EngineError):
     pass
+
+
+class _Reply(EventQueue):
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        super().__init__()
+        self.cancel, self.prompt_text = cancel, ""
 
 
 class Child:
@@ -107,21 +116,26 @@ class Child:
         if not self._process.stdin.is_closing():
             self._process.stdin.write(messages.pack(message))
 
-    async def call(self, command: messages.Command[Value], number: int | None = None) -> Value:
+    async def call(
+        self, method: Callable[[Any, *Arguments], Value], *arguments: *Arguments
+    ) -> Value:
+        """`method` is one of `WorkerCalls` or `EngineCalls`."""
         if self.ended.done():
             raise self._death(self.ended.result())
-        number = number or next(self._numbers)
+        number = next(self._numbers)
         self._results[number] = result = asyncio.get_running_loop().create_future()
-        self._send(messages.Numbered(number, command))
+        self._send(messages.Call(number, method.__name__, arguments))
         value: Value | TapsterError = await result
         if isinstance(value, TapsterError):
             raise value
         return value
 
-    async def prepare(self, command: messages.Command[Value], doing: str) -> Value:
+    async def prepare(
+        self, doing: str, method: Callable[[Any, *Arguments], Value], *arguments: *Arguments
+    ) -> Value:
         """For work before the first request. After a failure the process is gone."""
         try:
-            return await self.call(command)
+            return await self.call(method, *arguments)
         except EngineDied as error:
             cause = await self.ended
             raise cause.error(f"The engine stopped while it {doing}: {cause}") from error
@@ -131,18 +145,18 @@ class Child:
                 self.log_last_words()
             raise
 
-    async def start(self, request: EngineRequest) -> "ChildGeneration":
+    async def start(self, request: EngineRequest) -> Generation:
         number = next(self._numbers)
-        self._streams[number] = events = EventQueue()
+        self._streams[number] = reply = _Reply(partial(self._cancel, number))
         try:
-            prompt_text = await self.call(messages.Start(request), number)
+            reply.prompt_text = await self.call(messages.WorkerCalls.start, number, request)
         except BaseException:
-            self.cancel(number)
+            reply.cancel()
             self._streams.pop(number, None)
             raise
-        return ChildGeneration(self, number, events, prompt_text)
+        return reply
 
-    def cancel(self, number: int) -> None:
+    def _cancel(self, number: int) -> None:
         if number in self._streams:
             self._send(messages.Cancel(number))
 
@@ -153,15 +167,3 @@ class Child:
         with suppress(ProcessLookupError):
             self._process.kill()
         await asyncio.shield(self.ended)
-
-
-class ChildGeneration:
-    def __init__(self, child: Child, number: int, events: EventQueue, prompt_text: str) -> None:
-        self._child, self._number, self._events = child, number, events
-        self.prompt_text = prompt_text
-
-    async def next_event(self) -> Event:
-        return await self._events.next_event()
-
-    def cancel(self) -> None:
-        self._child.cancel(self._number)

@@ -8,8 +8,8 @@ import numpy as np
 
 from tapster.native.embeddings import Embedded, EmbedderSpec, EmbeddingRequest
 from tapster.native.errors import SHUTTING_DOWN, Unavailable
-from tapster.native.process import messages
 from tapster.native.process.child import Child
+from tapster.native.process.messages import WorkerCalls
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +38,16 @@ class LocalEmbedder:
     async def _load(self) -> Child:
         child = await Child.spawn(lambda _: None)
         level = logging.getLogger("tapster").getEffectiveLevel()
-        await child.prepare(messages.LoadEmbedder(self._spec, level), f"loaded {self._spec.path}")
+        await child.prepare(
+            f"loaded {self._spec.path}", WorkerCalls.load_embedder, self._spec, level
+        )
         return child
 
     async def embed(self, request: EmbeddingRequest) -> Embedded:
         child, parts = await self.start(), []
         for first in range(0, len(request.inputs), _PART):
             part = replace(request, inputs=request.inputs[first : first + _PART], first=first)
-            parts.append(await child.call(messages.Embed(part)))
+            parts.append(await child.call(WorkerCalls.embed, part))
         return Embedded(
             self._spec.name,
             np.concatenate([part.vectors for part in parts]),

@@ -4,7 +4,7 @@ import pickle
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Protocol
 
 from tapster.native.backend import Forgetting, ModelInfo, Status
 from tapster.native.embeddings import Embedded, EmbedderSpec, EmbeddingRequest
@@ -17,124 +17,46 @@ from tapster.native.settings import EngineSpec, LibrarySpec, ModelSettings
 
 LENGTH = struct.Struct("<Q")
 
-Value = TypeVar("Value")
+
+class WorkerCalls(Protocol):
+    """What the server may ask of any such process. Their names are sent, as a `Call`."""
+
+    def load(self, spec: EngineSpec, log_level: int) -> ModelInfo: ...
+    def dry_run(self, spec: EngineSpec) -> Fit: ...
+    def load_embedder(self, spec: EmbedderSpec, log_level: int) -> None: ...
+    def embed(self, request: EmbeddingRequest) -> Embedded: ...
+    def load_library(self, spec: LibrarySpec) -> list[str]: ...
+    def try_cpu(self, settings: ModelSettings) -> None: ...
+    def try_gpus(self, settings: ModelSettings, backend: str | None) -> None: ...
+    def start(self, stream: int, request: EngineRequest) -> str: ...
 
 
-class Command(Generic[Value]):
-    """From the server. The engine answers with a `Result` that holds a `Value` or an error."""
+class EngineCalls(Protocol):
+    """What it may ask of the engine, once a model is loaded."""
 
-
-@dataclass(frozen=True)
-class Load(Command[ModelInfo]):
-    spec: EngineSpec
-    log_level: int
-
-
-@dataclass(frozen=True)
-class DryRun(Command[Fit]):
-    spec: EngineSpec
-
-
-@dataclass(frozen=True)
-class LoadLibrary(Command[list[str]]):
-    """Begins a trial. Gives the build's variants that this CPU can run, the best first."""
-
-    spec: LibrarySpec
-
-
-@dataclass(frozen=True)
-class TryCpu(Command[None]):
-    settings: ModelSettings
-
-
-@dataclass(frozen=True)
-class TryGpus(Command[None]):
-    settings: ModelSettings
-    # The back end that the build was chosen for, if any, which must then find a GPU.
-    backend: str | None
+    def promote(self, seed: int) -> bool: ...
+    def tokenize(self, text: str, add_bos: bool, parse_special: bool) -> list[int]: ...
+    def count_tokens(self, text: str, add_bos: bool) -> int: ...
+    def pieces(self, tokens: Sequence[int]) -> list[bytes]: ...
+    def status(self) -> Status: ...
+    def forget(self, forgetting: Forgetting) -> None: ...
+    def start_probe(self, turns: Turns) -> None: ...
+    def splices_cuts(self, mode: CacheMode) -> bool: ...
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
-class Start(Command[str]):
-    """Gives the prompt as the model sees it. The reply's events follow under the same number."""
+class Call:
+    """Its `Result` holds a value or an error."""
 
-    request: EngineRequest
-
-
-@dataclass(frozen=True)
-class Promote(Command[bool]):
-    seed: int
-
-
-@dataclass(frozen=True)
-class Tokenize(Command[list[int]]):
-    text: str
-    add_bos: bool
-    parse_special: bool
-
-
-@dataclass(frozen=True)
-class CountWithPictures(Command[int]):
-    """Each picture's mark counts as the picture."""
-
-    text: str
-    add_bos: bool
-
-
-@dataclass(frozen=True)
-class Detokenize(Command[list[bytes]]):
-    tokens: Sequence[int]
-
-
-@dataclass(frozen=True)
-class GetStatus(Command[Status]):
-    pass
-
-
-@dataclass(frozen=True)
-class Forget(Command[None]):
-    forgetting: Forgetting
-
-
-@dataclass(frozen=True)
-class StartProbe(Command[None]):
-    turns: Turns
-
-
-@dataclass(frozen=True)
-class SplicesCuts(Command[bool]):
-    mode: CacheMode
-
-
-@dataclass(frozen=True)
-class LoadEmbedder(Command[None]):
-    """In place of `Load`. Such a process then answers only `Embed`."""
-
-    spec: EmbedderSpec
-    log_level: int
-
-
-@dataclass(frozen=True)
-class Embed(Command[Embedded]):
-    request: EmbeddingRequest
-
-
-@dataclass(frozen=True)
-class Close(Command[None]):
-    pass
-
-
-@dataclass(frozen=True)
-class Numbered:
     number: int
-    command: Command[Any]
+    name: str
+    arguments: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Cancel:
-    """Stops the reply that the `Start` of this number began."""
-
-    number: int
+    stream: int
 
 
 @dataclass(frozen=True)
@@ -159,7 +81,7 @@ class LoadProgress:
     share: float
 
 
-ToEngine = Numbered | Cancel
+ToEngine = Call | Cancel
 FromEngine = Result | Events | LogLine | LoadProgress
 
 

@@ -11,9 +11,8 @@ from tapster.native.errors import SHUTTING_DOWN, TapsterError, Unavailable
 from tapster.native.fidelity.cases import Turns
 from tapster.native.loading.identity import file_stamps
 from tapster.native.memory import Fit
-from tapster.native.pictures import MARK
-from tapster.native.process import messages
 from tapster.native.process.child import Child, EngineDied
+from tapster.native.process.messages import EngineCalls, WorkerCalls
 from tapster.native.request import CacheMode, EngineRequest
 from tapster.native.settings import EngineSpec
 
@@ -28,12 +27,12 @@ _CLOSE_SECONDS = 120
 async def _load(spec: EngineSpec, report: ReportProgress) -> tuple[Child, ModelInfo]:
     child = await Child.spawn(report)
     level = logging.getLogger("tapster").getEffectiveLevel()
-    return child, await child.prepare(messages.Load(spec, level), f"loaded {spec.path}")
+    return child, await child.prepare(f"loaded {spec.path}", WorkerCalls.load, spec, level)
 
 
 async def dry_run_apart(spec: EngineSpec) -> Fit:
     child = await Child.spawn(lambda _: None)
-    fit = await child.prepare(messages.DryRun(spec), f"measured {spec.path}")
+    fit = await child.prepare(f"measured {spec.path}", WorkerCalls.dry_run, spec)
     await child.end()
     return fit
 
@@ -108,54 +107,51 @@ class LocalBackend:
         return self._child
 
     async def start(self, request: EngineRequest) -> Generation:
-        child = await self._running()
-        return await child.start(request)
+        return await (await self._running()).start(request)
 
     async def promote(self, seed: int) -> bool:
         """Whether the background reply with this seed now counts as asked for."""
-        return await (await self._running()).call(messages.Promote(seed))
+        return await (await self._running()).call(EngineCalls.promote, seed)
 
     async def count_tokens(self, text: str, *, add_bos: bool) -> int:
-        if self.info.sees_pictures and MARK.search(text):
-            return await (await self._running()).call(messages.CountWithPictures(text, add_bos))
-        return len(await self.tokenize(text, add_bos=add_bos))
+        return await (await self._running()).call(EngineCalls.count_tokens, text, add_bos)
 
     async def tokenize(self, text: str, *, add_bos: bool, parse_special: bool = True) -> list[int]:
-        child = await self._running()
-        return await child.call(messages.Tokenize(text, add_bos, parse_special))
+        return await (await self._running()).call(
+            EngineCalls.tokenize, text, add_bos, parse_special
+        )
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         return b"".join(await self.pieces(tokens)).decode(errors="replace")
 
     async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
-        child = await self._running()
-        return await child.call(messages.Detokenize(tokens))
+        return await (await self._running()).call(EngineCalls.pieces, tokens)
 
     async def status(self) -> Status:
         status = Status(())
         with suppress(TapsterError):
-            status = await self._child.call(messages.GetStatus())
+            status = await self._child.call(EngineCalls.status)
         return replace(status, facts=(*status.facts, ("Engine restarts", str(self._restarts))))
 
     async def splices_cuts(self, mode: CacheMode) -> bool:
-        return await (await self._running()).call(messages.SplicesCuts(mode))
+        return await (await self._running()).call(EngineCalls.splices_cuts, mode)
 
     async def start_probe(self, turns: Turns) -> None:
         self._turns = turns
         # The next engine will be told.
         with suppress(EngineDied):
-            await self._child.call(messages.StartProbe(turns))
+            await self._child.call(EngineCalls.start_probe, turns)
 
     async def forget(self, forgetting: Forgetting) -> None:
         # An engine that has died remembers nothing.
         with suppress(EngineDied):
-            await self._child.call(messages.Forget(forgetting))
+            await self._child.call(EngineCalls.forget, forgetting)
 
     async def close(self) -> None:
         self._supervisor.cancel()
         self._stop(SHUTTING_DOWN)
         if not self.is_outdated:
             with suppress(TapsterError, TimeoutError):
-                await asyncio.wait_for(self._child.call(messages.Close()), _CLOSE_SECONDS)
+                await asyncio.wait_for(self._child.call(EngineCalls.close), _CLOSE_SECONDS)
         await self._child.end()
         await asyncio.wait([self._supervisor])

@@ -9,21 +9,23 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import psutil
 
 from tapster.native.backend import ModelInfo
 from tapster.native.embedding.embedder import Embedder
+from tapster.native.embeddings import Embedded, EmbedderSpec, EmbeddingRequest
 from tapster.native.engine.engine import Engine
 from tapster.native.engine.job import Job
 from tapster.native.errors import UNEXPLAINED, EngineError, TapsterError
 from tapster.native.events import Done, Event, Text
 from tapster.native.libllama import library
 from tapster.native.loading.fitting import dry_run
+from tapster.native.memory import Fit
 from tapster.native.process import messages
 from tapster.native.request import EngineRequest
-from tapster.native.settings import EngineSpec
+from tapster.native.settings import EngineSpec, LibrarySpec, ModelSettings
 from tapster.native.stop_signals import STOP_SIGNALS
 
 log = logging.getLogger("tapster.engine")
@@ -62,7 +64,7 @@ class _Pipe(logging.Handler):
 
 
 class _Stream:
-    """One reply. It is listed in `streams` from its `Start` to its last event."""
+    """One reply. It is listed in `streams` from its start to its last event."""
 
     def __init__(self, number: int, pipe: _Pipe, streams: dict[int, "_Stream"]) -> None:
         self._number, self._pipe, self._streams = number, pipe, streams
@@ -89,7 +91,7 @@ class _Stream:
         self._has_text |= is_text
 
 
-class _Worker:
+class _Worker(messages.WorkerCalls):
     _engine: Engine
     _embedder: Embedder
 
@@ -103,86 +105,69 @@ class _Worker:
             case messages.Cancel(number):
                 if stream := self._streams.get(number):
                     stream.cancel()
-            case messages.Numbered(number, command):
-                if isinstance(command, messages.Start):
-                    self._streams[number] = _Stream(number, self._pipe, self._streams)
-                elif isinstance(command, messages.LoadEmbedder):
-                    _yield_to_the_chat_model()
-                self._threads.submit(self._answer, number, command)
+                return
+            case messages.Call(_, "start", (number, _)):
+                self._streams[number] = _Stream(number, self._pipe, self._streams)
+            case messages.Call(_, "load_embedder"):
+                _yield_to_the_chat_model()
+        self._threads.submit(self._answer, message)
 
-    def _answer(self, number: int, command: messages.Command[Any]) -> None:
+    def _answer(self, call: messages.Call) -> None:
         try:
-            self._pipe.send(messages.Result(number, self._carry_out(number, command)))
+            callee: messages.WorkerCalls | messages.EngineCalls
+            callee = self if hasattr(self, call.name) else self._engine
+            value = getattr(callee, call.name)(*call.arguments)
+            self._pipe.send(messages.Result(call.number, value))
         except TapsterError as error:
-            self._pipe.send(messages.Result(number, error))
+            self._pipe.send(messages.Result(call.number, error))
         except Exception as error:
             # The parent must not be left waiting, whatever it was.
             log.exception("The engine failed.")
             failure = f"The engine failed: {error!r}. {UNEXPLAINED}"
-            self._pipe.send(messages.Result(number, EngineError(failure)))
+            self._pipe.send(messages.Result(call.number, EngineError(failure)))
 
-    def _carry_out(self, number: int, command: messages.Command[Any]) -> object:
-        match command:
-            case messages.Load(spec, log_level):
-                return self._load(spec, log_level)
-            case messages.Start(request):
-                return self._start(number, request)
-            case messages.Tokenize(text, add_bos, parse_special):
-                return self._engine.tokenize(text, add_bos, parse_special)
-            case messages.CountWithPictures(text, add_bos):
-                return self._engine.count_with_pictures(text, add_bos)
-            case messages.Detokenize(tokens):
-                return self._engine.pieces(tokens)
-            case messages.DryRun(spec):
-                return dry_run(spec)
-            case messages.LoadLibrary(spec):
-                library.load(spec)
-                return library.cpu_variants(spec.folder)
-            case messages.TryCpu() | messages.TryGpus():
-                _try(command)
-            case messages.GetStatus():
-                return self._engine.status()
-            case messages.Promote(seed):
-                return self._engine.promote(seed)
-            case messages.Forget(forgetting):
-                self._engine.forget(forgetting)
-            case messages.StartProbe(turns):
-                self._engine.start_probe(turns)
-            case messages.SplicesCuts(mode):
-                return self._engine.splices_cuts(mode)
-            case messages.LoadEmbedder(spec, log_level):
-                _set_log_level(log_level)
-                self._embedder = Embedder(spec)
-            case messages.Embed(request):
-                return self._embedder.embed(request)
-            case messages.Close():
-                self._engine.close()
-        return None
-
-    def _load(self, spec: EngineSpec, log_level: int) -> ModelInfo:
+    def load(self, spec: EngineSpec, log_level: int) -> ModelInfo:
         _set_log_level(log_level)
         self._engine = Engine(spec, self._pipe.send_progress)
         return self._engine.info
 
-    def _start(self, number: int, request: EngineRequest) -> str:
-        stream = self._streams[number]
+    def start(self, stream: int, request: EngineRequest) -> str:
+        """Gives the prompt as the model sees it. The reply's events follow under that number."""
+        events = self._streams[stream]
         try:
-            job = self._engine.submit(request, stream)
+            job = self._engine.submit(request, events)
         except Exception:
-            del self._streams[number]
+            del self._streams[stream]
             raise
-        stream.attach(job)
+        events.attach(job)
         return self._engine.prompt_text(job)
 
+    def dry_run(self, spec: EngineSpec) -> Fit:
+        return dry_run(spec)
 
-def _try(command: messages.TryCpu | messages.TryGpus) -> None:
-    # Imported late, so that a process which runs a model does not hold the GGUF writer.
-    from tapster.native.trial.devices import try_device, try_gpus
+    def load_embedder(self, spec: EmbedderSpec, log_level: int) -> None:
+        _set_log_level(log_level)
+        self._embedder = Embedder(spec)
 
-    if isinstance(command, messages.TryGpus):
-        try_gpus(command.settings, command.backend)
-    else:
-        try_device(None, command.settings)
+    def embed(self, request: EmbeddingRequest) -> Embedded:
+        return self._embedder.embed(request)
+
+    def load_library(self, spec: LibrarySpec) -> list[str]:
+        """Begins a trial. Gives the build's variants that this CPU can run, the best first."""
+        library.load(spec)
+        return library.cpu_variants(spec.folder)
+
+    def try_cpu(self, settings: ModelSettings) -> None:
+        # Imported late, so that a process which runs a model does not hold the GGUF writer.
+        from tapster.native.trial.devices import try_device
+
+        try_device(None, settings)
+
+    def try_gpus(self, settings: ModelSettings, backend: str | None) -> None:
+        """`backend` is the one that the build was chosen for, which must then find a GPU."""
+        from tapster.native.trial.devices import try_gpus
+
+        try_gpus(settings, backend)
 
 
 def _set_log_level(level: int) -> None:

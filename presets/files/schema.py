@@ -10,7 +10,6 @@ from tapster.native.chat import Role
 from tapster.native.errors import RequestError
 from tapster.native.request import AdapterChoices
 from tapster.native.settings import Word, tidy_key
-from tapster.presets.files.names import referenced_stem
 from tapster.presets.settings import forms
 from tapster.presets.settings.aliases import NAMES, read_settings
 from tapster.presets.settings.forms import Json
@@ -103,10 +102,6 @@ class Character(Table):
     rules: ReplyRules = ReplyRules()
     sampling: SamplingTable = Field(default_factory=dict)
     defaults: SamplingTable = Field(default_factory=dict)
-
-    @property
-    def card_stem(self) -> str:
-        return self.card and referenced_stem(self.card)
 
 
 DEFAULT_STORY = (

@@ -34,12 +34,12 @@ def prompt_text(request: EngineRequest) -> str:
     )
 
 
-class RemoteGeneration:
+class RemoteGeneration(EventQueue):
     def __init__(self, request: EngineRequest, route: Routing) -> None:
         """The route's servers are tried in order, but only until one has written something."""
         self._request, self._route = request, route
         self.prompt_text = prompt_text(request)
-        self._events = EventQueue()
+        super().__init__()
         self._accepted = asyncio.Event()
         self._error: TapsterError | None = None
         self._text = TextStream(
@@ -131,7 +131,7 @@ class RemoteGeneration:
         events += [Text(chunk.reasoning, (), is_reasoning=True)] if chunk.reasoning else []
         events += [Text(text, chunk.tokens)] if text or chunk.tokens else []
         for event in (*events, *chunk.calls):
-            self._events.put_nowait(event)
+            self.put_nowait(event)
         self._finish = chunk.finish or self._finish
         self._stop_string = chunk.stop_string or self._stop_string
         self._usage = chunk.usage or self._usage
@@ -139,7 +139,7 @@ class RemoteGeneration:
     def fail(self, error: TapsterError) -> None:
         if not self._is_over:
             self._is_over, self._error = True, error
-            self._events.put_nowait(error)
+            self.put_nowait(error)
             self._accepted.set()
 
     def _end(self, finish: Finish) -> None:
@@ -148,7 +148,7 @@ class RemoteGeneration:
         self._is_over = True
         self._accepted.set()
         if rest := self._text.flush():
-            self._events.put_nowait(Text(rest, ()))
+            self.put_nowait(Text(rest, ()))
         now = time.perf_counter()
         # Estimates stand where the server gave no figures.
         counts: Json = {
@@ -163,12 +163,9 @@ class RemoteGeneration:
             reply_seconds=now - (self._first_token or now),
         )
         seed = self._request.sampling.seed
-        self._events.put_nowait(
+        self.put_nowait(
             Done(finish, usage, -1 if seed is None else seed, self._stop_string, self._cut_tokens)
         )
-
-    async def next_event(self) -> Event:
-        return await self._events.next_event()
 
     def cancel(self) -> None:
         if not self._is_over:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tapster.native.errors import BadSetup, OutOfMemory, StartupError, TapsterError, WrongLibrary
-from tapster.native.process import messages
 from tapster.native.process.child import Child
+from tapster.native.process.messages import WorkerCalls
 from tapster.native.settings import LibrarySpec, ModelSettings
 from tapster.proxy.builds.errors import BuildFailed
 from tapster.proxy.progress import reporting
@@ -80,10 +80,10 @@ def _try(spec: LibrarySpec, backend: str | None, needs: Needs) -> LibrarySpec:
 async def _run(spec: LibrarySpec, backend: str | None, settings: ModelSettings) -> None:
     child, variants, is_cpu_sound = await Child.spawn(lambda _: None), None, False
     try:
-        variants = await child.prepare(messages.LoadLibrary(spec), "opened llama.cpp")
-        await child.prepare(messages.TryCpu(settings), "ran a short test on the CPU")
+        variants = await child.prepare("opened llama.cpp", WorkerCalls.load_library, spec)
+        await child.prepare("ran a short test on the CPU", WorkerCalls.try_cpu, settings)
         is_cpu_sound = True
-        await child.prepare(messages.TryGpus(settings, backend), "ran a short test on the GPU")
+        await child.prepare("ran a short test on the GPU", WorkerCalls.try_gpus, settings, backend)
     except (WrongLibrary, BadSetup):
         raise
     except OutOfMemory as error:

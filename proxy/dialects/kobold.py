@@ -161,17 +161,17 @@ class KoboldApi:
         """It is asked while the model loads, too."""
         sees = False
         with suppress(Unavailable):
-            sees = (await self._service.latest_model()).info.sees_pictures
+            sees = (await self._service.models.latest_loaded()).info.sees_pictures
         server = {"result": _SERVER_NAME, "version": _SERVER_VERSION}
         abilities = {"vision": sees, "embeddings": self._embedders.embeds}
         lacking = dict.fromkeys(("txt2img", "transcribe"), False)
         return JSONResponse({**server, "protected": self._is_protected, **abilities, **lacking})
 
     async def _model(self, _: HttpRequest) -> Response:
-        return JSONResponse({"result": (await self._service.latest_model()).info.name})
+        return JSONResponse({"result": (await self._service.models.latest_loaded()).info.name})
 
     async def _context(self, _: HttpRequest) -> Response:
-        return JSONResponse({"value": (await self._service.latest_model()).info.context})
+        return JSONResponse({"value": (await self._service.models.latest_loaded()).info.context})
 
     async def _perf(self, http: HttpRequest) -> Response:
         service, owner = self._service, self._requests.owner(http)
@@ -185,7 +185,7 @@ class KoboldApi:
             "total_gens": service.history.finished,
             "stop_reason": _STOP_REASONS[last.finish],
             "queue": service.queued,
-            "idle": 1 if service.is_idle else 0,
+            "idle": 0 if service.open_requests else 1,
             "uptime": time.monotonic() - service.started,
         }
         return JSONResponse(perf)
@@ -215,7 +215,7 @@ class KoboldApi:
 
     async def _detokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
-        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+        async with self._service.models.using(optional(body, "model", forms.text, "")) as model:
             text = await model.backend.detokenize(required(body, "ids", forms.token_ids))
         return JSONResponse({"result": text, "success": True})
 
@@ -228,7 +228,7 @@ class KoboldApi:
         body = await read_body(http)
         text = required(body, "prompt", forms.text)
         add_bos = optional(body, "special", forms.switch, True)
-        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+        async with self._service.models.using(optional(body, "model", forms.text, "")) as model:
             if not model.info.tokenizes:
                 return JSONResponse(
                     {"value": await model.backend.count_tokens(text, add_bos=add_bos), "ids": []}

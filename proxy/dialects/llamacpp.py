@@ -41,11 +41,11 @@ class LlamaCppApi:
         ]
 
     async def _health(self, _: HttpRequest) -> Response:
-        self._service.require_loaded()
+        self._service.models.require_started()
         return JSONResponse({"status": "ok"})
 
     async def _props(self, _: HttpRequest) -> Response:
-        model = await self._service.latest_model()
+        model = await self._service.models.latest_loaded()
         info = model.info
         defaults = generation_settings(GenerationSettings(sampling=Sampling(**LLAMA_DEFAULTS)))
         return JSONResponse({
@@ -63,7 +63,7 @@ class LlamaCppApi:
 
     async def _slots(self, _: HttpRequest) -> Response:
         """Requests share one pool, so a slot is only a place among those that run at once."""
-        info, writing = (await self._service.latest_model()).info, self._service.writing
+        info, writing = (await self._service.models.latest_loaded()).info, self._service.writing
         return JSONResponse(
             [
                 {"id": number, "n_ctx": info.context, "is_processing": number < writing}
@@ -76,7 +76,7 @@ class LlamaCppApi:
             raise HttpError(
                 501, "Tapster has no scales to set for everyone. Send lora in a request."
             )
-        adapters = (await self._service.latest_model()).info.adapters
+        adapters = (await self._service.models.latest_loaded()).info.adapters
         return JSONResponse(
             [
                 {"id": number, "name": name, "path": name, "scale": scale}
@@ -97,7 +97,7 @@ class LlamaCppApi:
 
     async def _tokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
-        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+        async with self._service.models.using(optional(body, "model", forms.text, "")) as model:
             tokens = await model.backend.tokenize(
                 optional(body, "content", forms.text, ""),
                 add_bos=optional(body, "add_special", forms.switch, False),
@@ -111,7 +111,7 @@ class LlamaCppApi:
     async def _detokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         tokens: list[int] = optional(body, "tokens", forms.token_ids, [])
-        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+        async with self._service.models.using(optional(body, "model", forms.text, "")) as model:
             return JSONResponse({"content": await model.backend.detokenize(tokens)})
 
     async def _apply_template(self, http: HttpRequest) -> Response:

@@ -44,13 +44,13 @@ class OpenAiApi:
         ]
 
     def _description(self, state: ConfiguredModel) -> Json:
-        self._service.require_loaded()
+        self._service.models.require_started()
         described = {"id": state.name, "object": "model", "created": self._created}
         context = {"context_length": state.context} if state.context else {}
         return described | {"owned_by": "tapster"} | context
 
     async def _list(self, _: HttpRequest) -> Response:
-        states = self._service.model_states()
+        states = self._service.models.configured
         models = list(map(self._description, states))
         models += [
             self._description(state) | {"id": KOBOLD_PREFIX + state.name}
@@ -64,7 +64,7 @@ class OpenAiApi:
         return JSONResponse({"object": "list", "data": [*models, *characters, *usual]})
 
     async def _model(self, http: HttpRequest) -> Response:
-        return JSONResponse(self._description(self._service.model_state(http.path_params["name"])))
+        return JSONResponse(self._description(self._service.models.named(http.path_params["name"])))
 
     async def _complete(self, http: HttpRequest, *, chat: bool) -> Response:
         body = {"model": http.path_params.get("engine", ""), **await read_body(http)}
@@ -92,7 +92,7 @@ class OpenAiApi:
     async def _tokenize(self, http: HttpRequest, *, count: bool) -> Response:
         body = await read_body(http)
         text = required(body, "input", forms.text)
-        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+        async with self._service.models.using(optional(body, "model", forms.text, "")) as model:
             if count:
                 return JSONResponse({"count": await model.backend.count_tokens(text, add_bos=True)})
             return JSONResponse({"tokens": await model.backend.tokenize(text, add_bos=True)})
@@ -100,6 +100,6 @@ class OpenAiApi:
     async def _detokenize(self, http: HttpRequest) -> Response:
         body = await read_body(http)
         tokens = required(body, "tokens", forms.token_ids)
-        async with self._service.model(optional(body, "model", forms.text, "")) as model:
+        async with self._service.models.using(optional(body, "model", forms.text, "")) as model:
             text, bos = await model.backend.detokenize(tokens), model.info.bos
         return JSONResponse({"text": text.removeprefix(bos)})

@@ -27,6 +27,6 @@ async def _prompt_text(request: Request, service: Service) -> str:
         if is_text:
             text += "".join(map(str, pieces))
             continue
-        async with service.model(service.model_state(request.model).name) as model:
+        async with service.models.using(service.models.named(request.model).name) as model:
             text += await model.backend.detokenize(list(map(int, pieces)))
     return text

@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
-from tapster.native.backend import Backend, ModelInfo, ReportProgress
+from tapster.native.backend import ModelInfo
 from tapster.presets.building.probe_turns import probe_turns
 from tapster.presets.building.recognition import KOBOLD_PREFIX
 from tapster.presets.families.chat_formats.named import chat_format
@@ -19,26 +18,14 @@ from tapster.proxy.models.local import LocalSource
 from tapster.proxy.models.remote import RemoteSource
 
 
-class ModelSource(Protocol):
-    """Where a model comes from: this machine's disk, or other servers."""
-
-    # The first is shown until the backend gives its own.
-    names: tuple[str, ...]
-
-    async def fetch(self) -> None:
-        """Does what needs no memory, such as a download."""
-
-    async def open(self, report: ReportProgress, on_failure: Callable[[str], object]) -> Backend:
-        """`on_failure` is told why, should the backend stop for good."""
-
-
 class ConfiguredModel:
     def __init__(self, entry: ModelEntry, config: Config, cache_folder: Path | None) -> None:
         self._entry = entry
         # Local models take turns in memory.
         self.is_local = not entry.backend
         self.is_named = entry.model is not None
-        self.source: ModelSource = (
+        # The first of its names is shown until the backend gives its own.
+        self.source = (
             LocalSource(entry, config, cache_folder) if self.is_local else RemoteSource(entry)
         )
         self.idle_seconds = entry.unload_after if self.is_local else None

@@ -32,11 +32,8 @@ class LoadedModel:
 
     async def status(self) -> Status:
         status = await self.backend.status()
-        return (
-            replace(status, facts=(*status.facts, *self.ahead.agenda.facts))
-            if self.ahead
-            else status
-        )
+        own = self.ahead.agenda.facts if self.ahead else ()
+        return replace(status, facts=(*status.facts, *own))
 
     async def close(self) -> None:
         await self.backend.close()

@@ -42,6 +42,7 @@ class LocalSource:
         )
 
     async def fetch(self) -> None:
+        """Does what needs no memory, such as a download."""
         if self._spec is None:
             self._spec = await find_apart(self._locate)
 

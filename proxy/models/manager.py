@@ -78,10 +78,10 @@ class ModelManager:
         if self._refusal:
             raise Unavailable(self._refusal)
 
-    @property
-    def default(self) -> ConfiguredModel:
-        """The first model. One that failed at start-up is passed over until it has loaded."""
-        return next(m for m in self.configured if m is self._first_loaded or m.last_loaded)
+    def named(self, name: str) -> ConfiguredModel:
+        """Any unknown name means the first model, or the next while that has never loaded."""
+        usable = (m for m in self.configured if m is self._first_loaded or m.last_loaded)
+        return self.find(name) or next(usable)
 
     def find(self, name: str) -> ConfiguredModel | None:
         return next((model for model in self.configured if model.answers_to(name)), None)

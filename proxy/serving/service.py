@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,7 +36,7 @@ class Service:
         self.library = Library(config.data_dir)
         self.history = History(keeps_prompts=config.show_prompts)
         self.started = time.monotonic()
-        self._models = ModelManager(config, cache_folder)
+        self.models = ModelManager(config, cache_folder)
         self.cache_folder = cache_folder
         self._running: dict[Completion, asyncio.Task[None]] = {}
         self._starting = 0
@@ -59,7 +59,7 @@ class Service:
             self._starting -= 1
 
     def _require_room(self) -> None:
-        self._models.require_started()
+        self.models.require_started()
         if self.open_requests > MOST_OPEN_REQUESTS:
             raise Unavailable(
                 f"The queue is at its limit of {MOST_OPEN_REQUESTS} requests. Try again later."
@@ -68,8 +68,8 @@ class Service:
     async def _start(
         self, batch: Batch, origin: Origin, model: ConfiguredModel, selection: Selection
     ) -> Completion:
-        loaded = await self._models.acquire(model)
-        self._models.latest = model
+        loaded = await self.models.acquire(model)
+        self.models.latest = model
         replies = self._replies(loaded, batch, selection)
         # A model may learn its name only as it loads.
         origin = replace(origin, model=model.name)
@@ -87,10 +87,10 @@ class Service:
     def _model_for(self, request: Request, selection: Selection) -> ConfiguredModel:
         # Frontends always send some model's name, so a preset's wins. On the page it is a choice.
         if request.model and request.setup:
-            return self._models.require(request.model, "This chat")
+            return self.models.require(request.model, "This chat")
         if selection.preset and selection.model:
-            return self._models.require(selection.model, f"The preset {selection.preset.label}")
-        return self.model_state(request.model)
+            return self.models.require(selection.model, f"The preset {selection.preset.label}")
+        return self.models.named(request.model)
 
     async def tell(self, requests: Sequence[Request]) -> bool:
         """One of these is about to be sent. False if its model is not loaded, or is remote."""
@@ -99,7 +99,7 @@ class Service:
         models = list(map(self._model_for, requests, selections))
         if not (models[0].is_ready and models[0].loaded and (ahead := models[0].loaded.ahead)):
             return False
-        async with self.model(models[0].name) as loaded:
+        async with self.models.using(models[0].name) as loaded:
             prepared = [
                 (await loaded.builder.prepare(request, selection)).request
                 for request, selection, model in zip(requests, selections, models, strict=True)
@@ -133,51 +133,32 @@ class Service:
             await completion.run(window)
         finally:
             del self._running[completion]
-            self._models.release(model)
+            self.models.release(model)
             completion.finished.set()
 
     async def count_chat(self, request: Request) -> int:
         """The tokens of the prompt that this chat would get, with nothing cut."""
         selection = await asyncio.to_thread(select_preset, request, self.library)
-        async with self.model(self._model_for(request, selection).name) as model:
+        async with self.models.using(self._model_for(request, selection).name) as model:
             prompt = await model.builder.whole_prompt(request, selection)
             return await model.backend.count_tokens(prompt, add_bos=True)
 
     async def apply_template(self, request: Request) -> str:
         """With no character's preset."""
-        async with self.model(request.model) as model:
+        async with self.models.using(request.model) as model:
             return await model.builder.whole_prompt(
                 request, Selection(Scene(), None, uses_card=False)
             )
 
-    def model(self, name: str = "") -> AbstractAsyncContextManager[LoadedModel]:
-        """For counting tokens. Any unknown name means the latest, so that nothing is swapped."""
-        return self._models.using(name)
-
-    async def latest_model(self) -> LoadedModel:
-        """For its facts only, as it may have been unloaded."""
-        return await self._models.latest_loaded()
-
-    def model_states(self) -> list[ConfiguredModel]:
-        return self._models.configured
-
-    def model_state(self, name: str) -> ConfiguredModel:
-        """Any unknown name means the default."""
-        return self._models.find(name) or self._models.default
-
     async def model_statuses(self) -> list[tuple[ConfiguredModel, Status | None]]:
         return [
             (model, await model.loaded.status() if model.loaded else None)
-            for model in self._models.configured
+            for model in self.models.configured
         ]
 
     @property
     def open_requests(self) -> int:
         return self._starting + len(self._running)
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._running
 
     @property
     def writing(self) -> int:
@@ -190,7 +171,7 @@ class Service:
         replies = [reply for completion in self._running for reply in completion.replies]
         begun = [reply for reply in replies if not reply.is_queued]
         asked = sum(completion.count for completion in self._running)
-        return self._models.waiting + asked - len(begun)
+        return self.models.waiting + asked - len(begun)
 
     async def metrics(self) -> bytes:
         statuses = []
@@ -199,21 +180,6 @@ class Service:
             statuses = await asyncio.wait_for(self.model_statuses(), _STATUS_SECONDS)
         known = {model.name: status for model, status in statuses if status}
         return self.history.metrics.exposition(self.queued, self.open_requests, known)
-
-    async def load(self) -> ConfiguredModel:
-        """Loads the first model that will load. Raises `StartupError` if none ever can."""
-        await self._models.start()
-        return self._models.latest
-
-    async def wait_until_loaded(self) -> None:
-        await self._models.started.wait()
-
-    def require_loaded(self) -> None:
-        self._models.require_started()
-
-    async def watch(self) -> None:
-        """Raises `StartupError` once the only model has stopped for good."""
-        await self._models.watch()
 
     async def forget(self, owner: str) -> None:
         """Ends an owner's replies, and deletes its prompts and its cache, for every model."""
@@ -237,10 +203,10 @@ class Service:
         self.history.forget(forgetting)
         await self._forget_cache(forgetting)
         # A model that is being unloaded can no longer be asked, and may yet write the cache out.
-        self._models.after_swap(lambda: self._forget_cache(forgetting))
+        self.models.after_swap(lambda: self._forget_cache(forgetting))
 
     async def _forget_cache(self, forgetting: Forgetting) -> None:
-        for model in self._models.configured:
+        for model in self.models.configured:
             if model.loaded:
                 await (model.loaded.ahead or model.loaded.backend).forget(forgetting)
         if self.cache_folder:
@@ -248,7 +214,7 @@ class Service:
 
     async def close(self) -> None:
         """Running replies end with the reason."""
-        await self._models.close()
+        await self.models.close()
         await asyncio.gather(*self._running.values())
 
 

@@ -25,7 +25,7 @@ def running(tiny_model, tmp_path_factory):
     flags = {"data_dir": folder, "show_prompts": True}
     with asyncio.Runner() as runner:
         service = Service(load_config(folder / "c.toml", flags), None)
-        runner.run(service.load())
+        runner.run(service.models.start())
 
         async def ask(prompt, **fields):
             request = Request(prompt=(prompt,), settings=RequestSettings(max_tokens=1), **fields)
@@ -44,7 +44,7 @@ def test_the_model_that_loaded_is_the_default(running):
         run(ask("Hi", model=name))
 
     assert [record.model for record in service.history.recent][-3:] == ["good"] * 3
-    assert service.model_state("").is_ready
+    assert service.models.named("").is_ready
 
 
 @pytest.mark.parametrize(

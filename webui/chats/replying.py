@@ -97,7 +97,7 @@ class RunningReply:
             announce()
 
     async def _read(self) -> None:
-        await self._service.wait_until_loaded()
+        await self._service.models.started.wait()
         request = await self.request()
         self.completion = await self._service.complete(Batch([request]), _SOURCE)
         self._changed.set()
@@ -136,11 +136,11 @@ class RunningReply:
 
     async def _sees_pictures(self, request: Request, *, may_load: bool) -> bool:
         selection = await run_in_threadpool(select_preset, request, self._service.library)
-        state = self._service.model_state(request.model or selection.model)
+        state = self._service.models.named(request.model or selection.model)
         if state.info or not may_load:
             return bool(state.info and state.info.sees_pictures)
         # That is known only once the model has been loaded.
-        async with self._service.model(state.name) as model:
+        async with self._service.models.using(state.name) as model:
             return model.info.sees_pictures
 
     def _recent(self, *, is_unsent: bool) -> tuple[Cast, list[Line]]:
@@ -158,7 +158,7 @@ class RunningReply:
             waiting = store.pictures.waiting(chat_id)
             typed = Line("user", (Swipe(turn.draft),), picture_ids=waiting, position=-1)
             lines = chain([typed], lines)
-        context = max(model.context or _LARGE_CONTEXT for model in self._service.model_states())
+        context = max(model.context or _LARGE_CONTEXT for model in self._service.models.configured)
         return cast, asking.recent_lines(lines, context)
 
     def _save(self, swipe: Swipe, *, is_first: bool) -> None:

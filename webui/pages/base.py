@@ -44,4 +44,4 @@ class Pages(ABC):
         return [(chat, Cast(chat, Persona(), self.library, people).heading) for chat in chats]
 
     def model_names(self) -> list[str]:
-        return [model.name for model in self.service.model_states()]
+        return [model.name for model in self.service.models.configured]

@@ -32,7 +32,7 @@ class Gap:
 
 def _activity(reply: RunningReply | None, service: Service) -> Activity | None:
     if reply is None or reply.completion is None:
-        for model in service.model_states():
+        for model in service.models.configured:
             if model.is_loading:
                 return Activity(f"Loading {model.name}", share=model.loaded_share)
     if reply is None:

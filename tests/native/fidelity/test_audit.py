@@ -7,8 +7,7 @@ from tapster.cli.check import verdict_on
 from tapster.native.fidelity.audit import STOPPED, UNCHECKED, Audit
 from tapster.native.fidelity.cases import CASES
 from tapster.native.fidelity.drift import Prediction
-from tapster.native.fidelity.outcome import Outcome
-from tapster.native.fidelity.probed import Probed
+from tapster.native.fidelity.probed import Outcome, Probed
 from tests.support.rig import log_softmax, mean_kl
 
 
