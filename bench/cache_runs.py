@@ -1,6 +1,5 @@
 """Starts Tapster and llama-server alike, and plays recorded chats to them."""
 
-import re
 import tempfile
 import time
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from bench.peer import llama_server
 from bench.replay import FirstToken, first_token, play, tokens_of
 from bench.traces import CONTEXT, Turn
 from tests.support.models import one_layer_model, smol_model
-from tests.support.server import COUNTING_FLAGS, ServerProcess, tapster
+from tests.support.server import COUNTING_FLAGS, ServerProcess, idle_tokens, tapster
 
 PEER_SETTINGS = ((), ("--cache-reuse", 32))
 # Habits are learned on the first three turns, of which the lists leave one out.
@@ -135,11 +134,6 @@ def wait_out(server: ServerProcess, pause: float) -> None:
     while (left := deadline - time.monotonic()) > 0:
         if engine.cpu_percent(min(left, 0.5)) < 10:
             return
-
-
-def idle_tokens(server: ServerProcess) -> int:
-    (count,) = re.findall(r"(?m)^tapster_idle_tokens\S* (\S+)", server.client.get("/metrics").text)
-    return round(float(count))
 
 
 def new_in(server: ServerProcess, turns: list[Turn]) -> list[int]:

@@ -13,14 +13,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench.cache_runs import SELF_CHECK_SECONDS, Bench, idle_tokens, seconds, wait_out
+from bench.cache_runs import SELF_CHECK_SECONDS, Bench, seconds, wait_out
 from bench.replay import FirstToken, play
 from bench.traces import Turn
 from bench.typed_chats import CHATS, Typist
 from tapster.native.loading.hardware import default_threads
 from tests.support.models import smol_model
 from tests.support.relay import Call, Relay
-from tests.support.server import ServerProcess, tapster
+from tests.support.server import ServerProcess, idle_tokens, tapster
 from tests.support.sillytavern import Tavern
 
 RECORDINGS = Path(__file__).with_name("typed")

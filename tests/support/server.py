@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -126,6 +127,11 @@ class ServerProcess:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+def idle_tokens(server: ServerProcess) -> int:
+    (count,) = re.findall(r"(?m)^tapster_idle_tokens\S* (\S+)", server.client.get("/metrics").text)
+    return round(float(count))
 
 
 def tapster(
