@@ -185,7 +185,7 @@ class KoboldApi:
             "total_gens": service.history.finished,
             "stop_reason": _STOP_REASONS[last.finish],
             "queue": service.queued,
-            "idle": 0 if service.open_requests else 1,
+            "idle": 0 if service.writing or service.queued else 1,
             "uptime": time.monotonic() - service.started,
         }
         return JSONResponse(perf)

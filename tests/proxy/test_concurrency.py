@@ -62,8 +62,8 @@ def test_hanging_up_stops_the_work_at_any_stage(server, api, stream):
             server, *call(api, prompt, stream=stream, cache_mode="off", **LONG | fields)
         )
 
-    with request("Tell me", genkey="writing"):
-        until(lambda: text_so_far(server, "writing"))
+    with request("Tell me", genkey=f"{api} {stream}"):
+        until(lambda: text_so_far(server, f"{api} {stream}"))
         with request(" word" * 8150, max_tokens=1):
             until(lambda: perf(server)["queue"] == 1)
         until(

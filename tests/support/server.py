@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ import httpx2
 import psutil
 
 from tests.support.llama_source import llama_library
+from tests.support.waiting import until
 
 START_SECONDS = 300
 # So that counts of tokens do not depend on the machine's speed.
@@ -132,6 +133,15 @@ class ServerProcess:
 def idle_tokens(server: ServerProcess) -> int:
     (count,) = re.findall(r"(?m)^tapster_idle_tokens\S* (\S+)", server.client.get("/metrics").text)
     return round(float(count))
+
+
+@contextmanager
+def reading_ahead(server: ServerProcess) -> Iterator[None]:
+    """Ends once the engine has evaluated something in idle time, and has fallen quiet."""
+    before, (engine,) = idle_tokens(server), server.engines()
+    yield
+    until(lambda: idle_tokens(server) > before)
+    until(lambda: engine.cpu_percent(0.3) < 5)
 
 
 def tapster(

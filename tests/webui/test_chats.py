@@ -4,22 +4,20 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
 from websockets.exceptions import ConnectionClosed
 
 from tapster.webui.chats import asking
 from tapster.webui.chats.records import Line, Swipe
+from tests.support.server import reading_ahead
 from tests.support.site import OpenChat, chat_file, idle_work, submit
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
 
 TALE = [f"On day {n * 37} the river rose by {n * n} inches." for n in range(60)]
-
-
-def is_idle(server):
-    return server.client.get("/api/extra/perf").json()["idle"]
 
 
 def answered(chat, text):
@@ -33,14 +31,11 @@ def test_a_draft_leaves_only_its_last_words_for_send(server):
     cold, typed = (OpenChat.start(server, "maren", chat_file(TALE)) for _ in range(2))
     message = "I have come a long way to ask you about the flood of last winter, and the ferry"
 
-    def cached_chats():
-        return server.client.get("/ui/status").text.partition("Cached chats")[2]
-
-    with typed.socket() as socket:
-        for draft in (None, message):
-            before = cached_chats()
-            draft and socket.send(json.dumps({"text": draft}))
-            until(lambda before=before: cached_chats() != before and is_idle(server))
+    with ExitStack() as stack:
+        with reading_ahead(server):
+            socket = stack.enter_context(typed.socket())
+        with reading_ahead(server):
+            socket.send(json.dumps({"text": message}))
         assert len(typed.rows) == len(TALE)
         answered(typed, f"{message} too.")
 

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.support.server import reading_ahead
 from tests.support.site import OpenChat, chat_file, submit
 from tests.support.waiting import until
 from tests.webui.test_chats import TALE, answered
@@ -55,18 +56,13 @@ def test_a_search_of_the_data_folder_finds_nothing(serve, tmp_path, change, goes
     assert len(list(tmp_path.glob("cache/*.kv"))) == goes_on
 
 
-def cached_chats(server):
-    return re.findall(r"([\d,]+) tokens, (\d+)% exact", server.client.get("/ui/status").text)
-
-
 @pytest.mark.parametrize(("change", "at"), [(edit, 1), (delete, 1), (edit, -3), (delete, -1)])
 def test_the_new_text_is_read_as_soon_as_an_edit_is_saved(serve, tmp_path, change, at):
     with serve(tmp_path) as server:
         chat = answered(OpenChat.start(server, "maren", chat_file(TALE)), "Hello.")
-        before = cached_chats(server)
 
-        change(chat, ids(chat)[at])
-        until(lambda: cached_chats(server) not in ([], before))
+        with reading_ahead(server):
+            change(chat, ids(chat)[at])
         answered(chat, "Well?")
 
         assert chat.evaluated < 20 and " 0 moved" in chat.inspection.replace(">", " ")

@@ -1,6 +1,6 @@
 // Who in a group may answer first.
 
-import { characters, chat } from '../../../../script.js';
+import { characters } from '../../../../script.js';
 import { group_activation_strategy as strategies } from '../../../group-chats.js';
 import { extractAllWords } from '../../../utils.js';
 
@@ -27,8 +27,6 @@ function candidates(group, members, typed) {
             return inNaturalOrder(members, typed);
         case strategies.LIST:
             return members.slice(0, 1);
-        case strategies.POOLED:
-            return members.filter(m => members.length === 1 || m.avatar !== chat.at(-1)?.original_avatar);
         default:
             return members;
     }

@@ -4,15 +4,13 @@ import pytest
 
 from tests.support.apis import APIS, ask, call
 from tests.support.frontend import sentence
-from tests.support.server import idle_tokens, tapster
-from tests.support.waiting import until
+from tests.support.server import reading_ahead, tapster
 
 
 def tell(server, path, body):
     """Returns once the prompt has been read."""
-    before = idle_tokens(server)
-    assert server.post(f"/tapster/ahead{path}", **body) == {"accepted": True}
-    until(lambda: idle_tokens(server) > before)
+    with reading_ahead(server):
+        assert server.post(f"/tapster/ahead{path}", **body) == {"accepted": True}
 
 
 @pytest.mark.parametrize("api", APIS)

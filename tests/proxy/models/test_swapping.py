@@ -135,7 +135,7 @@ def test_a_model_is_not_unloaded_under_a_token_count(tiny_model, tmp_path):
             manager.release(first)
             async with manager.using("a") as model:
                 await asyncio.sleep(0.1)
-                count = await model.count_tokens("four", add_bos=False)
+                count = await model.backend.count_tokens("four", add_bos=False)
             await swapping
             return count
         finally:
