@@ -96,7 +96,8 @@ class Scheduler:
         return True
 
     def step(self) -> None:
-        self._drop_cancelled()
+        for job in [job for job in (*self.running, *self.waiting) if job.cancelled]:
+            self.drop(job)
         self._park_overflow()
         background = self.background_job
         is_new = background is not None and background.lease is None
@@ -159,10 +160,6 @@ class Scheduler:
         self.cache.forget(forgetting)
         if self.speculator and not self.running:
             self.speculator.forget()
-
-    def _drop_cancelled(self) -> None:
-        for job in [job for job in (*self.running, *self.waiting) if job.cancelled]:
-            self._retire(job, "cancelled")
 
     def _retire(self, job: Job, outcome: Finish | TapsterError) -> None:
         if self.running.pop(job, None) is None:

@@ -21,10 +21,6 @@ if TYPE_CHECKING:
     from tapster.native.sampling.grammar import Grammar
 
 
-def random_seed() -> int:
-    return secrets.randbelow(2**31)
-
-
 class Sampler:
     def __init__(
         self,
@@ -36,7 +32,7 @@ class Sampler:
         drawn_seed: int | None = None,
     ) -> None:
         self._grammar = grammar
-        drawn_seed = random_seed() if drawn_seed is None else drawn_seed
+        drawn_seed = secrets.randbelow(2**31) if drawn_seed is None else drawn_seed
         self.seed = drawn_seed if settings.seed is None else settings.seed
         self._build = partial(build_chain, settings, vocabulary, context=context)
         self._prompt, self._min_tokens, self._restarts = prompt, settings.min_tokens, 0

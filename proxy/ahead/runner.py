@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 GUESS_AFTER_SECONDS = 0.1
 # A prompt that is out of date may be read for this long. Most of it will be of use.
 _STALE_SECONDS = 1
+# A request waits this long for its own told prompt, since a step that is broken off is lost.
+_FINISH_SECONDS = 0.5
 
 
 class _Asked:
@@ -61,6 +63,7 @@ class Ahead:
         self._told: dict[str, Sequence[EngineRequest]] = {}
         self._changed, self._sending = asyncio.Event(), asyncio.Lock()
         self._optional: tuple[Errand, Generation] | None = None
+        self._reading: tuple[EngineRequest, asyncio.Task[Done | None]] | None = None
         self._task = asyncio.create_task(self._work())
 
     async def start(self, request: EngineRequest) -> Generation:
@@ -69,6 +72,9 @@ class Ahead:
         self._changed.set()
         spare = self.agenda.take_spare(request)
         try:
+            match self._reading:
+                case told, task if (told.owner, told.prompt) == (request.owner, request.prompt):
+                    await asyncio.wait([task], timeout=_FINISH_SECONDS)
             if spare and await self._backend.promote(spare.seed):
                 self.agenda.used["swipe"] += 1
                 asked.generation = spare
@@ -132,11 +138,13 @@ class Ahead:
             return
         owner, requests = next(iter(self._told.items()))
         for number, request in enumerate(requests):
-            if self._asked or owner not in self._told:
+            # Newer text waits until each has had its turn, unless the choice has narrowed.
+            if self._asked or len(self._told.get(owner, ())) < len(requests):
                 return
-            await self._send(
-                for_reading(request, Background(need="likely" if number else "certain"))
-            )
+            errand = for_reading(request, Background(need="likely" if number else "certain"))
+            self._reading = request, asyncio.create_task(self._send(errand))
+            await self._reading[1]
+            self._reading = None
         if self._told.get(owner) is requests and not self._asked:
             del self._told[owner]
         self._changed.set()

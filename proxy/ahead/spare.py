@@ -14,7 +14,7 @@ class Spare:
     def __init__(self, request: EngineRequest) -> None:
         self.request = request
         # Kept through interruptions. A new draw each time would favour the short replies.
-        self.seed = secrets.randbelow(2**32 - 1)
+        self.seed = secrets.randbelow(2**31)
         background = Background(need="likely", reply_seed=self.seed)
         self.in_background = request.model_copy(update={"background": background})
         self.events, self.prompt_text = EventQueue(), ""

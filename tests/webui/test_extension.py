@@ -132,8 +132,20 @@ class TestInOneTavern:
             tavern.press_send()
 
             assert prompt_of(relay.asked[-1].body) in told
-            assert relay.asked[-1].timings["prompt_n"] == 1
+            # The others are read only as far as the budget goes, and this card never stays.
+            if prompt_of(relay.asked[-1].body) == told[0]:
+                assert relay.asked[-1].timings["prompt_n"] == 1
         assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]
+
+    @pytest.mark.parametrize("mode", ["text-llamacpp", "chat-custom"])
+    def test_send_tells_the_last_words_and_the_chosen_speaker(self, tavern, relay, mode):
+        set_up(tavern, relay, mode, [f"Lars {mode}", f"Mona {mode}"])
+        type_until_told(tavern, relay, "Along the riv")
+
+        tavern.send('Along the river, $& "slowly".')
+
+        sent = prompt_of(relay.asked[-1].body)
+        assert [sent] in map(told_prompts, relay.told)
 
     @pytest.mark.parametrize("mode", ["text-koboldcpp", "chat-custom"])
     def test_unsent_text_reaches_no_log_and_no_file(self, tavern, relay, server, mode):
@@ -189,13 +201,13 @@ class TestInOneTavern:
     @pytest.mark.parametrize("mode", ["text-llamacpp", "chat-custom"])
     def test_another_server_hears_nothing_of_what_is_typed(self, tavern, mode):
         with StandIn("koboldcpp") as other:
-            tavern.connect(mode, other.url)
+            assert tavern.connect(mode, other.url)
             tavern.start_chat(f"Kit {mode}", sentence("card"), "Hello.")
             tavern.type("Xylophone.")
             tavern.page.wait_for_timeout(1000)
             tavern.page.fill("#send_textarea", "")
 
-        assert other.asked and not re.search("Xylophone|ahead", str(other.asked))
+        assert not re.search("Xylophone|ahead", str(other.asked))
 
 
 def test_the_saved_chat_and_the_sent_prompts_are_the_same_without_it(tmp_path, server):

@@ -1,14 +1,13 @@
 // Tells Tapster the next request whenever the chat or the typed text changes.
 
-import { eventSource, event_types as events, is_send_press } from '../../../../script.js';
+import { characters, eventSource, event_types as events, is_send_press, this_chid } from '../../../../script.js';
 import { is_group_generating } from '../../../group-chats.js';
 import { connection } from './connection.js';
-import { nextRequests } from './next-request.js';
+import { nextRequests, retyped } from './next-request.js';
 
 // Telling every letter would keep a slow machine from doing anything else.
 const INTERVAL_MS = 600;
 const RETRY_MS = 100;
-const SENTENCE_END = /[.!?*"”)。！？」]$/;
 const CHANGES = [
     events.APP_READY,
     events.ONLINE_STATUS_CHANGED,
@@ -31,6 +30,8 @@ let isRunning = false;
 let isOutdated = false;
 let startedAt = 0;
 let lastTold = '';
+// The last requests by speaker, with their server and the text that they were made for.
+let known = null;
 let hasForcedLore = false;
 
 function schedule(delay) {
@@ -40,8 +41,7 @@ function schedule(delay) {
 }
 
 function scheduleForTyping() {
-    const isUrgent = SENTENCE_END.test(textarea.value);
-    schedule(isUrgent ? 0 : startedAt + INTERVAL_MS - performance.now());
+    schedule(startedAt + INTERVAL_MS - performance.now());
 }
 
 function isBusy() {
@@ -76,14 +76,35 @@ async function run() {
 async function tell(server) {
     // A dry run would use up the lore that a script has forced into the next reply.
     const mayRun = () => !isBusy() && !hasForcedLore && connection()?.address === server.address;
-    const requests = await nextRequests(textarea.value, mayRun);
+    const typed = textarea.value;
+    const bySpeaker = await nextRequests(typed, mayRun);
+    if (!bySpeaker.size || !mayRun()) {
+        return;
+    }
+    known = { server, typed, bySpeaker };
+    const requests = [...bySpeaker.values()].map(request => retyped(request, typed, textarea.value));
     const text = JSON.stringify(requests);
-    if (requests.length && text !== lastTold && mayRun()) {
+    if (text !== lastTold) {
         lastTold = text;
         await server.tell(requests);
     }
 }
 
+// SillyTavern now knows the speaker, and has yet to save the chat and assemble the prompt.
+function tellOnSend() {
+    const request = known?.bySpeaker.get(characters[this_chid]?.avatar);
+    if (request && textarea.value && connection()?.address === known.server.address) {
+        // Send must not wait for it, and will show any fault itself.
+        known.server.tell([retyped(request, known.typed, textarea.value)]).catch(() => {});
+        known = null;
+    }
+}
+
+eventSource.on(events.GENERATION_STARTED, (type, _, isDryRun) => {
+    if ((type ?? 'normal') === 'normal' && !isDryRun) {
+        tellOnSend();
+    }
+});
 eventSource.on(events.WORLDINFO_FORCE_ACTIVATE, () => { hasForcedLore = true; });
 eventSource.on(events.GENERATE_AFTER_DATA, () => { hasForcedLore = false; });
 eventSource.on(events.ONLINE_STATUS_CHANGED, () => verdicts.clear());
@@ -92,5 +113,8 @@ for (const event of [events.ONLINE_STATUS_CHANGED, events.GENERATION_ENDED]) {
 }
 textarea.addEventListener('input', scheduleForTyping);
 for (const event of CHANGES) {
-    eventSource.on(event, () => schedule(0));
+    eventSource.on(event, () => {
+        known = null;
+        schedule(0);
+    });
 }

@@ -14,25 +14,44 @@ import { firstSpeakers } from './speakers.js';
 const MOST_RUNS = 6;
 // Stands for the words that have not been typed yet.
 const NOTHING_YET = '.';
+// A shorter text might be found in the markup that follows it.
+const FINDABLE_LETTERS = 12;
 const SCRATCH_CHAT = 'Tapster dry run';
 
 // The answers to the last runs' requests.
 const answers = new Map();
 
-// One for each character who may answer first. None if the prompt cannot be known now.
+// By the avatar of each character who may answer first. None if the prompt cannot be known now.
 export async function nextRequests(typed, mayRun) {
     const group = groups.find(each => each.id == selected_group);
     const speakers = group ? firstSpeakers(group, typed) : [script.characters[script.this_chid]];
     const chatId = script.getCurrentChatId();
     const mayGoOn = () => mayRun() && chatId && script.getCurrentChatId() === chatId && !sendsPictures();
-    const requests = [];
+    const requests = new Map();
     const used = new Set();
     for (const speaker of speakers) {
-        requests.push(await assembled(typed, speaker, group, mayGoOn, used));
+        requests.set(speaker?.avatar, await assembled(typed, speaker, group, mayGoOn, used));
     }
     // The others hold text that is no longer typed.
     [...answers.keys()].filter(key => !used.has(key)).forEach(key => answers.delete(key));
-    return requests.every(Boolean) ? requests : [];
+    return [...requests.values()].every(Boolean) ? requests : new Map();
+}
+
+// Puts in what was typed since the request was made, which is far quicker than a new dry run.
+export function retyped(request, before, now) {
+    const old = before.trim();
+    const holdsIt = text => typeof text === 'string' && old.length >= FINDABLE_LETTERS && text.includes(old);
+    const changed = text => {
+        const at = text.lastIndexOf(old);
+        const written = text.startsWith(before.trimStart(), at) ? before.trimStart() : old;
+        return text.slice(0, at) + now.trimStart() + text.slice(at + written.length);
+    };
+    const last = request.messages?.findLast(message => holdsIt(message.content));
+    if (last) {
+        const messages = request.messages.map(each => each === last ? { ...last, content: changed(last.content) } : each);
+        return { ...request, messages };
+    }
+    return holdsIt(request.prompt) ? { ...request, prompt: changed(request.prompt) } : request;
 }
 
 // A dry run would wait for them to be decoded, and so could not stay in its sandbox.

@@ -25,6 +25,15 @@ def test_a_request_that_was_told_evaluates_one_token_and_gets_the_same_reply(ser
     assert told.text == cold.text
 
 
+def test_a_request_that_follows_at_once_gets_the_same_reply(server):
+    path, body = call("llamacpp", sentence("hasty", 60), max_tokens=4)
+    server.post(f"/tapster/ahead{path}", **body)
+
+    hasty, cold = (server.post(path, **body, cache_prompt=reuses) for reuses in (True, False))
+
+    assert hasty["content"] == cold["content"]
+
+
 def test_it_is_read_for_its_own_caller_alone(server):
     prompt = sentence("salted", 8)
     path, body = call("llamacpp", prompt, cache_salt="mine")
