@@ -109,7 +109,8 @@ def test_what_is_edited_or_deleted_in_sillytavern_is_never_spliced(server, taver
     dropped = send()
     tavern.edit(-7, "I never said that.")
     edited = send()
-    tavern.delete(len(tavern.chat()) - 3)
+    # Not a reply, which may by chance be much like the next one.
+    tavern.delete(len(tavern.chat()) - 11)
     deleted = send()
 
     assert " 0 moved" not in dropped and "Changes: old messages dropped out" in dropped

@@ -45,7 +45,8 @@ def test_a_deleted_word_is_forgotten_at_any_depth(rig):
 
 def evaluated_in(rig, name, *, pauses=False, mode="auto"):
     """For each turn of a recorded chat."""
-    engine, evaluated = rig(one_layer_model(), cache={"mode": mode}, ctx_size=4096), []
+    engine = rig(one_layer_model(), cache={"mode": mode}, ctx_size=4096, ahead=pauses)
+    evaluated = []
     for turn in read_trace(name):
         evaluated.append(engine.complete(turn.prompt).usage.evaluated_tokens)
         engine.complete(turn.prompt + turn.reply, 0)

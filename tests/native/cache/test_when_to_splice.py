@@ -15,7 +15,7 @@ def test_auto_splices_only_to_save_a_wait_and_spends_the_rest_on_seams(
     rig, monkeypatch, speed, mode, evaluated
 ):
     engine = rig(cache={"mode": mode, "noticed_seconds": 0.2})
-    policy = engine.scheduler._policy
+    policy = engine.scheduler.policy
     policy.record_reading(speed, 1.0)
     monkeypatch.setattr(policy, "record_reading", lambda *_: None)
     engine.complete(with_lore(0))

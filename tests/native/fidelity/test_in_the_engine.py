@@ -109,7 +109,7 @@ def test_a_wrong_rotation_stops_auto_unless_the_caller_insisted(
     assert min(moved[1:5]) > 1100 and (moved[5:] == [0, 0]) == stops
     assert ("reuses only what is exact" in caplog.text) == stops
     assert (restarted.complete(with_lore(12)).usage.no_splice_reason == STOPPED) == stops
-    assert restarted.scheduler._policy.splices_cuts("auto") != stops
+    assert restarted.scheduler.policy.splices_cuts("auto") != stops
     assert restarted.complete(with_lore(13), cache_mode="splice").usage.moved_tokens
 
 
