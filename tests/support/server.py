@@ -135,13 +135,18 @@ def idle_tokens(server: ServerProcess) -> int:
     return round(float(count))
 
 
+def until_quiet(server: ServerProcess) -> None:
+    (engine,) = server.engines()
+    until(lambda: engine.cpu_percent(0.3) < 5)
+
+
 @contextmanager
 def reading_ahead(server: ServerProcess) -> Iterator[None]:
     """Ends once the engine has evaluated something in idle time, and has fallen quiet."""
-    before, (engine,) = idle_tokens(server), server.engines()
+    before = idle_tokens(server)
     yield
     until(lambda: idle_tokens(server) > before)
-    until(lambda: engine.cpu_percent(0.3) < 5)
+    until_quiet(server)
 
 
 def tapster(

@@ -11,9 +11,10 @@ from tapster.cli.main import main
 from tests.support.frontend import sentence
 from tests.support.models import one_layer_model
 from tests.support.relay import Relay
-from tests.support.server import tapster
+from tests.support.server import tapster, until_quiet
 from tests.support.sillytavern import Tavern, missing_tools
 from tests.support.stand_in_backend import StandIn
+from tests.support.waiting import until
 
 pytestmark = [
     pytest.mark.slow,
@@ -21,7 +22,8 @@ pytestmark = [
 ]
 
 KEY = "open-sesame"
-CARD = "{{incvar::turns}} {{addglobalvar::all::1}}{{pick::red::green::blue}} "
+# These go into the note. In a card, SillyTavern's own token counter would run them at odd times.
+COUNTERS = "{{incvar::turns}} {{addglobalvar::all::1}}"
 LORE = [
     {"key": ["Saltgate"], "content": f"Saltgate. {sentence(1, 30)}", "sticky": 4, "cooldown": 3},
     {"key": ["Quince"], "content": f"Quince. {sentence(2, 30)}", "position": 4, "depth": 2},
@@ -70,26 +72,28 @@ def told_prompts(call):
     return list(map(prompt_of, bodies))
 
 
+def wait_until_told(tavern, relay, text):
+    def holds_it():
+        # The page's requests go on only while Playwright is called.
+        tavern.page.wait_for_timeout(20)
+        return any(c.pieces and text in json.dumps(told_prompts(c)) for c in relay.told[-1:])
+
+    until(holds_it, 30)
+    return told_prompts(relay.told[-1])
+
+
 def type_until_told(tavern, relay, text):
     tavern.type(text)
-    for _ in range(200):
-        if (
-            relay.told
-            and relay.told[-1].pieces
-            and text in json.dumps(told_prompts(relay.told[-1]))
-        ):
-            return told_prompts(relay.told[-1])
-        tavern.page.wait_for_timeout(50)
-    pytest.fail("Tapster was not told.")
+    return wait_until_told(tavern, relay, text)
 
 
-def set_up(tavern, relay, mode, names, card=""):
+def set_up(tavern, relay, mode, names, macros=""):
     tavern.connect(mode, relay.url, context=1024, response=16)
     for name in names:
-        tavern.start_chat(name, card + sentence(name, 40), sentence(("greeting", name)))
+        tavern.start_chat(name, sentence(name, 40), sentence(("greeting", name)))
     if len(names) > 1:
         tavern.start_group(names, "pooled")
-    tavern.set_note(sentence("note", 20), 4)
+    tavern.set_note(macros + sentence("note", 20), 4)
     tavern.run(
         "context.chat.push(...args.lines.map((mes, n) => ({name: 'User', is_user: true, mes, extra: {}})));"
         "await context.saveChat(); await context.reloadCurrentChat();",
@@ -120,19 +124,21 @@ class TestInOneTavern:
             ("chat-custom", ["Edda", "Finn"]),
         ],
     )
-    def test_it_tells_the_very_prompt_that_send_then_makes(self, tavern, relay, mode, names):
-        set_up(tavern, relay, mode, names, CARD)
+    def test_it_tells_the_very_prompt_that_send_then_makes(
+        self, tavern, relay, server, mode, names
+    ):
+        set_up(tavern, relay, mode, names, "{{pick::red::green::blue}} ")
         tavern.run(
             "Object.assign(context.chatCompletionSettings, {squash_system_messages: true,"
             " custom_prompt_post_processing: 'merge'});"
         )
         for words in ("To Saltgate.", "And Quince.", "Saltgate again."):
             told = type_until_told(tavern, relay, words)
-            tavern.page.wait_for_timeout(400)
+            until_quiet(server)
             tavern.press_send()
 
             assert prompt_of(relay.asked[-1].body) in told
-            # The others are read only as far as the budget goes, and this card never stays.
+            # The other speakers are read only as far as the budget goes.
             if prompt_of(relay.asked[-1].body) == told[0]:
                 assert relay.asked[-1].timings["prompt_n"] == 1
         assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]
@@ -164,23 +170,23 @@ class TestInOneTavern:
         )
         assert stored and not [name for name in stored if "Tapster" in name]
 
-    def test_an_edit_is_read_before_anything_is_typed(self, tavern, relay):
+    def test_an_edit_is_read_before_anything_is_typed(self, tavern, relay, server):
         set_up(tavern, relay, "text-llamacpp", ["Hale"])
         tavern.send("Onward.")
 
         tavern.page.locator(".mes_edit").nth(-4).dispatch_event("click")
         tavern.page.fill("#curEditTextarea", "Rewritten by hand.")
         tavern.page.locator(".mes_edit_done:visible").click()
-        tavern.page.wait_for_timeout(1500)
+        wait_until_told(tavern, relay, "Rewritten by hand.")
+        until_quiet(server)
 
-        assert "Rewritten by hand." in told_prompts(relay.told[-1])[0]
         tavern.send("Go.")
         timings = relay.asked[-1].timings
         assert timings["prompt_n"] <= 16 and timings["cache_moved_n"] == 0
 
     @pytest.mark.parametrize("fails", [False, True])
     def test_nothing_ever_sees_the_dry_run_even_if_it_fails(self, tavern, relay, fails):
-        set_up(tavern, relay, "text-llamacpp", [f"Ines {fails}", f"Jory {fails}"], CARD)
+        set_up(tavern, relay, "text-llamacpp", [f"Ines {fails}", f"Jory {fails}"], COUNTERS)
         tavern.send("To Saltgate.")
         tavern.page.wait_for_timeout(1200)
         if fails:
@@ -188,12 +194,14 @@ class TestInOneTavern:
                 "Object.defineProperty(context.powerUserSettings, 'collapse_newlines',"
                 " {configurable: true, get() { window.thrown = true; throw new Error('Broken.'); }});"
             )
-        told = len(relay.told)
 
-        states = tavern.run(WATCH, text="{{setvar::typed::1}} Quince.", ms=1500)
+        states = tavern.run(WATCH, text="{{setvar::typed::1}} Quince.", ms=3000)
 
         assert states == 1
-        assert tavern.run("return !!window.thrown;") if fails else len(relay.told) > told
+        if fails:
+            assert tavern.run("return !!window.thrown;")
+        else:
+            wait_until_told(tavern, relay, "Quince.")
         tavern.run(
             "delete context.powerUserSettings.collapse_newlines; $('#send_textarea').val('');"
         )
@@ -214,13 +222,7 @@ def test_the_saved_chat_and_the_sent_prompts_are_the_same_without_it(tmp_path, s
     def play(*, with_extension):
         folder = tmp_path / str(with_extension)
         with Relay(server.url) as relay, Tavern(folder, with_extension=with_extension) as tavern:
-            set_up(
-                prepared(tavern),
-                relay,
-                "text-koboldcpp",
-                ["Ada"],
-                CARD.replace("::green::blue", ""),
-            )
+            set_up(prepared(tavern), relay, "text-koboldcpp", ["Ada"], COUNTERS)
             # Each pause puts Send at another point of the extension's work.
             for number, words in enumerate(
                 ["Saltgate.", "On.", "Quince.", "Saltgate.", "Up.", "Saltgate."]
@@ -233,9 +235,8 @@ def test_the_saved_chat_and_the_sent_prompts_are_the_same_without_it(tmp_path, s
             (file,) = tavern.user_folder.glob("chats/Ada/*.jsonl")
             head, *messages = map(json.loads, file.read_text().splitlines())
             variables = tavern.run("return context.extensionSettings.variables;")
-        assert bool(relay.told) == with_extension
-        for name in ("integrity", "chat_id_hash"):
-            del head["chat_metadata"][name]
+        assert bool(relay.told) == with_extension and variables["global"]["all"]
+        del head["chat_metadata"]["integrity"]
         timeless = [
             {
                 key: type(value) if re.search("date|gen_|extra|info", key) else value

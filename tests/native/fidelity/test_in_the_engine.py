@@ -70,8 +70,8 @@ def test_healing_measures_the_drift_of_the_reply_that_was_given(rig, kind, bans_
     caplog.set_level(logging.INFO)
     engine = rig(kind, cache={"mode": "splice"})
     engine.complete(with_lore(0))
-    # Only these two letters come, and a banned pair of them takes tokens back.
-    sampling = {"banned_phrases": ("aab", "bb"), "logit_bias": ((97, 100), (98, 100))}
+    # A banned phrase takes tokens back. A "c" comes only where both other letters are ruled out.
+    sampling = {"banned_phrases": ("aab", "bb"), "logit_bias": ((97, 100), (98, 100), (99, 60))}
     spliced = engine.complete(with_lore(1), 8, sampling=sampling if bans_phrases else {})
 
     engine.heal()
