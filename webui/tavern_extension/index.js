@@ -23,8 +23,9 @@ const CHANGES = [
 const textarea = document.getElementById('send_textarea');
 // Whether the server is Tapster, by its address.
 const verdicts = new Map();
-// After a failure it rests until the next reply or connection.
+// After a failure it rests until something other than the typed text changes.
 let isResting = false;
+let changes = 0;
 let timer = null;
 let isRunning = false;
 let isOutdated = false;
@@ -53,17 +54,18 @@ async function run() {
         return schedule(RETRY_MS);
     }
     const server = isResting ? null : connection();
+    const changesAtStart = changes;
     [isRunning, isOutdated, startedAt] = [true, false, performance.now()];
     try {
         if (server && !verdicts.has(server.address)) {
             verdicts.set(server.address, await server.isTapster());
         }
         if (server && verdicts.get(server.address)) {
-            await tell(server);
+            await tell(server, changesAtStart);
         }
     } catch (error) {
         verdicts.clear();
-        isResting = true;
+        isResting = changes === changesAtStart;
         console.warn('Tapster was not told the next prompt.', error);
     } finally {
         isRunning = false;
@@ -73,12 +75,12 @@ async function run() {
     }
 }
 
-async function tell(server) {
+async function tell(server, changesAtStart) {
     // A dry run would use up the lore that a script has forced into the next reply.
     const mayRun = () => !isBusy() && !hasForcedLore && connection()?.address === server.address;
     const typed = textarea.value;
     const bySpeaker = await nextRequests(typed, mayRun);
-    if (!bySpeaker.size || !mayRun()) {
+    if (!bySpeaker.size || !mayRun() || changes !== changesAtStart) {
         return;
     }
     known = { server, typed, bySpeaker };
@@ -108,13 +110,11 @@ eventSource.on(events.GENERATION_STARTED, (type, _, isDryRun) => {
 eventSource.on(events.WORLDINFO_FORCE_ACTIVATE, () => { hasForcedLore = true; });
 eventSource.on(events.GENERATE_AFTER_DATA, () => { hasForcedLore = false; });
 eventSource.on(events.ONLINE_STATUS_CHANGED, () => verdicts.clear());
-for (const event of [events.ONLINE_STATUS_CHANGED, events.GENERATION_ENDED]) {
-    eventSource.on(event, () => { [lastTold, isResting] = ['', false]; });
-}
 textarea.addEventListener('input', scheduleForTyping);
 for (const event of CHANGES) {
     eventSource.on(event, () => {
-        known = null;
+        changes++;
+        [known, lastTold, isResting] = [null, '', false];
         schedule(0);
     });
 }

@@ -100,7 +100,8 @@ function dryRun(sandbox, typed, speaker, group) {
         }
         // With a signal of its own, it leaves SillyTavern's alone.
         await script.Generate('normal', { signal: new AbortController().signal }, true);
-        return script.main_api === 'openai' ? chatRequest(completion) : data;
+        // While a chat is being opened, SillyTavern may assemble nothing.
+        return script.main_api === 'openai' ? completion && chatRequest(completion) : data;
     });
 }
 
