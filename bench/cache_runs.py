@@ -10,8 +10,9 @@ from bench.new_tokens import new_tokens
 from bench.peer import llama_server
 from bench.replay import FirstToken, first_token, play, tokens_of
 from bench.traces import CONTEXT, Turn
+from tests.support.ahead_rig import AheadRig
 from tests.support.models import one_layer_model, smol_model
-from tests.support.server import COUNTING_FLAGS, ServerProcess, idle_tokens, tapster
+from tests.support.server import COUNTING_FLAGS, ServerProcess, tapster
 
 PEER_SETTINGS = ((), ("--cache-reuse", 32))
 # Habits are learned on the first three turns, of which the lists leave one out.
@@ -69,13 +70,16 @@ class Bench:
 
     def idle_share(self, turns: list[Turn]) -> float:
         """The tokens evaluated in pauses as long as Tapster wants, over those of the prompts."""
-        with self.counting() as server:
+        settings = {"ctx_size": CONTEXT, "threads": self.threads}
+        with AheadRig(one_layer_model(), **settings) as rig:
             asked = 0
             for turn in turns:
-                timings = play(server, turn).timings
-                asked += timings["prompt_n"] + timings["cache_n"]
-                wait_out(server, 60)
-            return idle_tokens(server) / asked
+                # `play` makes two requests of a turn, and each would add to the budget.
+                length = len(rig.vocabulary.tokenize(turn.prompt))
+                reply = rig.vocabulary.tokenize(turn.reply)[: CONTEXT - 2 - length]
+                asked += rig.complete(turn.prompt, forced=reply).usage.prompt_tokens
+                rig.heal()
+            return rig.scheduler.budget.spent_tokens / asked
 
     def time(self, turns: list[Turn], setting: tuple[object, ...], pause: float) -> Timed:
         """The servers take turns, so that a slow minute on the machine falls on all."""

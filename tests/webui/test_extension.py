@@ -87,8 +87,8 @@ def type_until_told(tavern, relay, text):
     return wait_until_told(tavern, relay, text)
 
 
-def set_up(tavern, relay, mode, names, macros=""):
-    tavern.connect(mode, relay.url, context=1024, response=16)
+def set_up(tavern, relay, mode, names, macros="", context=1024):
+    tavern.connect(mode, relay.url, context=context, response=16)
     for name in names:
         tavern.start_chat(name, sentence(name, 40), sentence(("greeting", name)))
     if len(names) > 1:
@@ -145,7 +145,8 @@ class TestInOneTavern:
 
     @pytest.mark.parametrize("mode", ["text-llamacpp", "chat-custom"])
     def test_send_tells_the_last_words_and_the_chosen_speaker(self, tavern, relay, mode):
-        set_up(tavern, relay, mode, [f"Lars {mode}", f"Mona {mode}"])
+        # In a full context the last words may push a message out, which only a dry run shows.
+        set_up(tavern, relay, mode, [f"Lars {mode}", f"Mona {mode}"], context=2048)
         type_until_told(tavern, relay, "Along the riv")
 
         tavern.send('Along the river, $& "slowly".')
