@@ -74,7 +74,6 @@ def measure(bench: Bench, name: str, live_turns: int | None) -> str:
         wait_out(server, SELF_CHECK_SECONDS)
         if live_turns:
             rows, ours = live(server, name, live_turns, bench.scratch / f"{name}-tavern")
-            RECORDINGS.mkdir(exist_ok=True)
             file.write_bytes(lzma.compress("\n".join(map(json.dumps, rows)).encode()))
         else:
             rows = list(map(json.loads, lzma.decompress(file.read_bytes()).splitlines()))
