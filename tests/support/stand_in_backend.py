@@ -51,6 +51,7 @@ class StandIn(ThreadingHTTPServer):
         # A status, or what goes wrong after `pieces`: "stall", "cut", "garbage" or "error".
         self.fault: int | str | None = None
         self.asked: list[tuple[str, str, dict[str, Any]]] = []
+        self.fetched: list[str] = []
         self.headers: dict[str, str] = {}
         self.hung_up = threading.Event()
 
@@ -87,6 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         server, facts = self.server, FACTS[self.server.kind]
+        server.fetched.append(self.path)
         if self.path.endswith("/text/status/job"):
             done = server.fault != "stall"
             self._answer(

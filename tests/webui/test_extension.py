@@ -138,9 +138,7 @@ class TestInOneTavern:
             tavern.press_send()
 
             assert prompt_of(relay.asked[-1].body) in told
-            # The other speakers are read only as far as the budget goes.
-            if prompt_of(relay.asked[-1].body) == told[0]:
-                assert relay.asked[-1].timings["prompt_n"] == 1
+            assert relay.asked[-1].timings["prompt_n"] == 1
         assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]
 
     @pytest.mark.parametrize("mode", ["text-llamacpp", "chat-custom"])
@@ -153,6 +151,18 @@ class TestInOneTavern:
 
         sent = prompt_of(relay.asked[-1].body)
         assert [sent] in map(told_prompts, relay.told)
+
+    def test_letters_are_told_seldom_and_still_fire_lore(self, tavern, relay):
+        set_up(tavern, relay, "text-llamacpp", ["Nell"], context=2048)
+        type_until_told(tavern, relay, "Along the river, ")
+        before = len(relay.told)
+
+        tavern.type("and slowly on ", 0.15)
+        assert len(relay.told) <= before + 1
+        told = type_until_told(tavern, relay, "to Quince")
+
+        assert sentence(2, 30) in told[0]
+        tavern.page.fill("#send_textarea", "")
 
     @pytest.mark.parametrize("mode", ["text-koboldcpp", "chat-custom"])
     def test_unsent_text_reaches_no_log_and_no_file(self, tavern, relay, server, mode):
@@ -216,7 +226,8 @@ class TestInOneTavern:
             tavern.page.wait_for_timeout(1000)
             tavern.page.fill("#send_textarea", "")
 
-        assert not re.search("Xylophone|ahead", str(other.asked))
+        assert other.fetched
+        assert not re.search("Xylophone|ahead", str([other.asked, other.fetched]))
 
 
 def test_the_saved_chat_and_the_sent_prompts_are_the_same_without_it(tmp_path, server):
