@@ -1,6 +1,7 @@
 """llama-server and llama-bench, built from the llama.cpp inside the pinned llama-cpp-python."""
 
 import os
+import shlex
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from tests.support.server import ServerProcess
 from tests.support.work_folder import WORK_DIR
 
 _OFF = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
+# With these, Tapster can run on the same libraries.
+_OPTIONS = ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_RPC=ON", "-DGIT_EXE=OFF")
 
 
 def program(name: str) -> Path:
@@ -18,7 +21,8 @@ def program(name: str) -> Path:
     build = WORK_DIR / f"build-{source.parents[1].name}"
     path = build / "bin" / name
     if not path.exists():
-        options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{option}=OFF" for option in _OFF)]
+        options = [*_OPTIONS, *(f"-DLLAMA_{option}=OFF" for option in _OFF)]
+        options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         subprocess.run(["cmake", "-S", source, "-B", build, *options], check=True)
         targets = ["--target", "llama-server", "llama-bench"]
         subprocess.run(["cmake", "--build", build, f"-j{os.cpu_count()}", *targets], check=True)

@@ -3,7 +3,8 @@
 import asyncio
 from collections import Counter
 
-from tapster.native.errors import StartupError
+from tapster.cli.report import report
+from tapster.native.errors import StartupError, TapsterError
 from tapster.native.fidelity.cases import CASES, LEAST_CONTEXT
 from tapster.native.fidelity.drift import HARMFUL_DRIFT, HIGH_DRIFT
 from tapster.native.fidelity.probed import Outcome, Probed, Verdict
@@ -47,10 +48,15 @@ async def _probe(service: Service) -> Probed | None:
         return probed
 
 
-async def _run(config: Config) -> Probed | None:
+async def _run(config: Config, *, with_report: bool) -> int:
     service = Service(config, cache_folder=None)
     try:
-        return await _probe(service)
+        verdict, is_harmed = _sum_up(await _probe(service))
+        if with_report:
+            print(f"\n{await report(service, verdict)}")
+        return int(is_harmed)
+    except TapsterError as error:
+        raise StartupError(str(error)) from error
     finally:
         await service.close()
 
@@ -70,20 +76,23 @@ def verdict_on(probed: Probed) -> tuple[str, bool]:
     return "splicing suits this model", False
 
 
-def check(config: Config) -> int:
+def check(config: Config, *, with_report: bool) -> int:
     """Returns the command's exit code, which is 1 if splicing harms this model."""
     if config.models[0].backend:
         raise StartupError("Only a local model can be checked. Run this where the model runs.")
     cache = config.cache.model_copy(update={"idle_seconds": None, "mode": "auto"})
     config = config.model_copy(update={"cache": cache, "models": config.models[:1]})
     print("Comparing spliced answers with cold ones.", flush=True)
-    probed = asyncio.run(_run(config))
+    return asyncio.run(_run(config, with_report=with_report))
+
+
+def _sum_up(probed: Probed | None) -> tuple[str, bool]:
     if probed is None:
         print(
             "Nothing was checked. Either this model's cells cannot be moved, so that its replies "
             f"are always exact, or its context is under {LEAST_CONTEXT} tokens."
         )
-        return 0
+        return "not run", False
     said = Counter(probed.verdicts)
     print(f"Answers: {said['passed']} right of {said['passed'] + said['failed']} that count.")
     if probed.drift is not None:
@@ -96,4 +105,4 @@ def check(config: Config) -> int:
         print(f"Speed: the first token came {speed:.1f} times as fast as cold.")
     verdict, is_harmed = verdict_on(probed)
     print(f"Verdict: {verdict}.")
-    return int(is_harmed)
+    return verdict, is_harmed

@@ -50,11 +50,15 @@ _MODEL_FLAGS = (
     ("--image-max-tokens", "N", "the most (both default to the model's)"),
     ("--unload-after", "SECONDS", "free the model's memory when it has been idle this long"),
     ("--rpc-servers --rpc", "HOST:PORT,...", "llama.cpp RPC servers to spread the layers over"),
-    ("--ctx-size -c", "N", "tokens of context, shared by all requests (8192 to 32768, as fits)"),
-    ("--parallel -np", "N", "requests that run at once (4)"),
+    ("--ctx-size -c", "N", "tokens of context, shared by all requests (as many as fit)"),
+    ("--parallel -np", "N", "requests that run at once (4, or fewer if memory is short)"),
     ("--threads -t", "N", "CPU threads (one for each fast core)"),
     ("--threads-batch -tb", "N", "CPU threads for prompts (as --threads)"),
-    ("--batch-size -b", "N", "tokens in one slice of a prompt (512)"),
+    (
+        "--batch-size -b",
+        "N",
+        "tokens in one slice of a prompt (as -ub; 4 times that on several GPUs)",
+    ),
     ("--ubatch-size -ub", "N", "tokens that are computed together (512)"),
     ("--cache-type-k -ctk", "TYPE", "f32, f16, bf16, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl (f16)"),
     ("--cache-type-v -ctv", "TYPE", "the same, for values (f16)"),
@@ -117,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "tapster",
         usage="tapster [MODEL] [--config FILE] [options]\n"
-        "       tapster check [MODEL] [--config FILE] [options]\n"
+        "       tapster check [MODEL] [--report] [--config FILE] [options]\n"
         "       tapster import|list|export|last-prompt|install-extension [--help]",
         description="A local LLM server that evaluates only what changed in a chat.",
         epilog="The flags of llama-server and KoboldCpp work too; see docs/connecting.md.",
@@ -213,6 +217,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     gpu.add_argument(
         "--dry-run", action="store_true", help="print where the model would go, and exit"
+    )
+    cache.add_argument(
+        "--report", action="store_true", help="with check: time two chats, to paste into an issue"
     )
     cache.add_argument("--heal", action=switch, help="make a spliced chat exact when idle (on)")
     cache.add_argument(

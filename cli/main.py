@@ -72,7 +72,8 @@ def _dry_run(config: Config) -> None:
             print(f"{', '.join(entry.backend)}: another server runs this model.")
         else:
             source = LocalSource(entry, config, cache_folder=None)
-            print(source.names[0], *asyncio.run(source.dry_run()).lines(), sep="\n  ")
+            fit = asyncio.run(source.dry_run())
+            print(source.names[0], *fit.lines(), *filter(None, [fit.warning]), sep="\n  ")
 
 
 def _run_model(arguments: Sequence[str], *, checks: bool) -> int:
@@ -84,9 +85,11 @@ def _run_model(arguments: Sequence[str], *, checks: bool) -> int:
     logging.getLogger("tapster").setLevel(logging.DEBUG if flags.pop("verbose", False) else usual)
     os.environ.update(flags.pop("environment", {}))
     clears, is_dry = flags.pop("clear_cache", False), flags.pop("dry_run", False)
+    if (with_report := flags.pop("report", False)) and not checks:
+        raise StartupError("--report goes with the check: tapster check MODEL --report")
     config = load_config(flags.pop("config", None), flags)
     if checks:
-        return check(config)
+        return check(config, with_report=with_report)
     action = clear_cache if clears else _dry_run if is_dry else serve
     action(config)
     _abandon_download(0)

@@ -9,6 +9,7 @@ from tapster.native.errors import TapsterError
 from tapster.native.events import Event
 from tapster.native.fidelity.cases import Turns
 from tapster.native.fidelity.probed import Probed
+from tapster.native.memory import Fit
 from tapster.native.request import CacheMode, EngineRequest
 
 # Is told which share of a model has loaded.
@@ -58,6 +59,7 @@ class Status:
     # Why the probe will not finish, if so.
     probe_failure: str | None = None
     idle_tokens: int = 0
+    fit: Fit | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 MIB = 2**20
+USUAL_PARALLEL = 4
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,8 @@ class Placement:
     layers: tuple[int, ...] = ()
     # The layers whose experts stay in RAM, wherever the rest of the layer is.
     cpu_experts: frozenset[int] = frozenset()
+    # Requests at once. Each has a window or a recurrent state of its own.
+    parallel: int = USUAL_PARALLEL
 
 
 @dataclass(frozen=True)
@@ -50,20 +53,39 @@ class Fit:
     gpu_free_bytes: tuple[int, ...]
     # None if this build of llama.cpp cannot tell.
     use: MemoryUse | None
+    cache_ram: int
+    # The processor, its threads and the RAM.
+    machine: str
 
     def lines(self) -> list[str]:
         placement = self.placement
         summary = f"Layers on the GPU: {sum(placement.layers)} of {self.total_layers}."
         if placement.cpu_experts:
             summary += f" The experts of {len(placement.cpu_experts)} layers stay in RAM."
-        lines = [summary, f"Context: {placement.context} tokens."]
+        lines = [
+            summary,
+            f"Context: {placement.context} tokens. Requests at once: {placement.parallel}.",
+        ]
         if self.use:
             for name, layers, free, used in zip(
                 self.gpu_names, placement.layers, self.gpu_free_bytes, self.use.gpus, strict=True
             ):
                 lines.append(f"{name}, {free / MIB:.0f} MiB free: {layers} layers, {_sizes(used)}.")
             lines.append(f"RAM: {_sizes(self.use.ram)}.")
-        return lines
+        return [*lines, f"RAM for cached chats: {self.cache_ram / MIB:.0f} MiB."]
+
+    @property
+    def warning(self) -> str | None:
+        uses = self.use.gpus if self.use else ()
+        for name, layers, free, used in zip(
+            self.gpu_names, self.placement.layers, self.gpu_free_bytes, uses, strict=False
+        ):
+            if layers and used.total > free:
+                return (
+                    f"This needs {used.total / MIB:.0f} MiB of {name}, which is more than is free. "
+                    "It will fail or be very slow. Leave --gpu-layers at auto."
+                )
+        return None
 
 
 def _sizes(buffers: Buffers) -> str:

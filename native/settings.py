@@ -115,7 +115,7 @@ class Settings(BaseModel):
 
 class ModelSettings(Settings):
     ctx_size: TokenCount | None = None
-    parallel: Annotated[int, Field(ge=1, le=32)] = 4
+    parallel: Annotated[int, Field(ge=1, le=32)] | None = None
     threads: Threads | None = None
     threads_batch: Threads | None = None
     gpu_layers: GpuLayers = "auto"
@@ -133,7 +133,7 @@ class ModelSettings(Settings):
     ] = ()
     mmap: bool = True
     mlock: bool = False
-    batch_size: TokenCount = 512
+    batch_size: TokenCount | None = None
     ubatch_size: TokenCount = 512
     flash_attn: Annotated[Literal["auto", "on", "off"], BeforeValidator(_as_switch_word)] = "auto"
     cache_type_k: CacheType = "f16"

@@ -97,7 +97,7 @@ def _kobold_batch(value: Any) -> Json:
 
 def _kv_types(value: Any) -> Json:
     (word,) = _words(value)
-    return dict.fromkeys(("cache_type_k", "cache_type_v"), _KV_TYPES.get(word, word))
+    return {"kv_type": _KV_TYPES.get(word, word)}
 
 
 def _cuda_options(value: Any) -> Json:

@@ -92,6 +92,11 @@ def settle(flags: Json) -> Json:
     scale = flags.pop("lora_scale", None)
     if "lora" in flags:
         flags["lora"] = _adapters(flags["lora"], scale)
+    if kv_type := flags.pop("kv_type", None):
+        flags.setdefault("cache_type_k", kv_type)
+        # Only flash attention reads quantised values, so without it KoboldCpp leaves them alone.
+        if flags.get("flash_attn") != "off" or "q" not in kv_type:
+            flags.setdefault("cache_type_v", kv_type)
     if flags.pop("unfitted", False):
         flags.setdefault("gpu_layers", "all")
     if flags.pop("autofit", False):

@@ -24,10 +24,16 @@ from tapster.native.errors import RestoreFailed
 # Each planned run, with the entry that holds its cells.
 Runs = list[tuple[Run, Entry]]
 _UNKNOWN = Sender()
+# A request may wait this long for its chat's last version to be kept.
+_KEEPING_SECONDS = 0.03
 
 
 def _reused_tokens(entry: Entry, runs: Runs) -> int:
     return sum(run.length for run, source in runs if source is entry)
+
+
+def _unsaved_tokens(entry: Entry) -> int:
+    return sum(stop - start for start, stop in entry.unsaved)
 
 
 def _is_superseded(entry: Entry, runs: Runs) -> bool:
@@ -96,21 +102,25 @@ class Cache:
                 self.store.disk.discard(error)
 
     def _as_source(self, entry: Entry, tier: Tier) -> Source:
-        return Source(entry.tokens, entry.anchors, entry.exact, tier, self.pool.ends(entry))
+        ends, unsaved = self.pool.ends(entry), _unsaved_tokens(entry) if tier is Tier.POOL else 0
+        return Source(entry.tokens, entry.anchors, entry.exact, tier, ends, unsaved)
 
-    @staticmethod
-    def _read(run: Run, entry: Entry) -> Entry:
+    def _read(self, run: Run, entry: Entry) -> Entry:
         """Reads and checks what the run needs before any cell is touched."""
         start, stop = run.origin, run.origin + run.length
+        # Earlier windows and checkpoints serve only a later turn.
+        is_thrifty = not self.pool.costs.saves_on_the_way
+        first = max(start, stop - max(1, self.pool.sizes.window)) if is_thrifty else start
         part = replace(
             entry,
             extents=clip(entry.extents, start, stop),
-            window=clip(entry.window, start, stop),
+            window=clip(entry.window, first, stop),
             checkpoints={
-                at: state for at, state in entry.checkpoints.items() if start < at <= stop
+                at: state for at, state in entry.checkpoints.items() if first < at <= stop
             },
         )
-        loaded: dict[Block, RamBlock] = {block: block.load() for block in part.blocks}
+        with self.pool.context.meters.read.timing(sum(block.size for block in part.blocks)):
+            loaded: dict[Block, RamBlock] = {block: block.load() for block in part.blocks}
         return replace(
             part,
             extents=[replace(extent, block=loaded[extent.block]) for extent in part.extents],
@@ -124,7 +134,9 @@ class Cache:
         spare_cells = room - needed
         donor = self._choose_donor(runs, spare_cells)
         if donor and self._is_worth_saving(donor, lease, runs):
-            self._save(donor)
+            self._save(
+                donor, is_current=lease.entry.is_provisional or not _is_superseded(donor, runs)
+            )
         self._save_runs_to_copy(runs, donor)
         self._clear_pool(donor, spare_cells)
         with self._discarding_on_failure(lease):
@@ -167,7 +179,17 @@ class Cache:
         if not _is_superseded(donor, runs):
             return self._fits_ram(donor) or self.store.disk is not None
         # What is provisional may never be asked for, so whatever it is made from must stay.
-        return self._fits_ram(donor) and (lease.entry.is_provisional or self.pool.shares_blocks)
+        is_wanted = lease.entry.is_provisional or self._is_cheap_to_keep(donor, runs)
+        return is_wanted and self._fits_ram(donor)
+
+    def _is_cheap_to_keep(self, donor: Entry, runs: Runs) -> bool:
+        if not self.pool.shares_blocks or (costs := self.pool.costs).saves_on_the_way:
+            return self.pool.shares_blocks
+        # The runs that move are saved in any case.
+        moved = [] if costs.moves_in_pool else [pair for pair in runs if pair[0].target]
+        seconds = costs.saving(max(0, _unsaved_tokens(donor) - _reused_tokens(donor, moved)))
+        own = len(donor.tokens) - _reused_tokens(donor, runs)
+        return own >= TUNING.shortest_run and seconds <= _KEEPING_SECONDS
 
     def _save_runs_to_copy(self, runs: Runs, donor: Entry | None) -> None:
         """Runs from the pool's other chats reach the lease by way of saved blocks."""
@@ -209,8 +231,11 @@ class Cache:
         if entry.unsaved:
             self.store.entries.remove(entry)
 
-    def _save(self, entry: Entry) -> None:
-        self.pool.save(entry, 0, len(entry.tokens))
+    def _save(self, entry: Entry, *, is_current: bool = True) -> None:
+        if is_current:
+            self.pool.save_chat(entry)
+        else:
+            self.pool.save(entry, 0, len(entry.tokens))
 
     def _fits_ram(self, entry: Entry, beside: int = 0) -> bool:
         assert entry.sequence is not None
@@ -313,6 +338,7 @@ class Cache:
                 is_growing = stop == entry.exact < len(entry.tokens) or entry.is_provisional
                 if not (is_growing and stop - start < block) and self._fits_ram(entry):
                     self.pool.save(entry, start, min(stop, start + block))
+                    self.pool.thin_out(entry)
                     self.store.trim()
                     return bool(entry.extents)
         return False

@@ -16,6 +16,7 @@ import psutil
 from tapster.native.adapters import adapters_in_force
 from tapster.native.backend import CachedChat, Forgetting, ModelInfo, ReportProgress, Status
 from tapster.native.cache.healing import Healer
+from tapster.native.cache.planning.costs import describe
 from tapster.native.engine.budget import Budget
 from tapster.native.engine.job import Job
 from tapster.native.engine.prober import Prober
@@ -45,12 +46,13 @@ def assemble(
 ) -> tuple[Scheduler, Upkeep]:
     cache, audit, settings = loaded.cache, loaded.audit, spec.cache
     policy = SplicePolicy(settings.mode, loaded.splice_ban, audit, settings.noticed_seconds)
-    speculator = None
+    cache.pool.is_priced, speculator = settings.noticed_seconds > 0, None
     if spec.settings.speculate != "off" and spec.settings.draft_max:
-        is_on_gpu = any(loaded.fit.placement.layers)
+        is_on_gpu = cache.pool.context.is_on_gpu
         speculator = Speculator(cache, loaded.drafter, spec.settings.draft_max, is_on_gpu=is_on_gpu)
     budget = Budget(settings.idle_seconds)
-    scheduler = Scheduler(cache, spec.settings.parallel, policy, speculator, budget, interrupted)
+    parallel = loaded.fit.placement.parallel
+    scheduler = Scheduler(cache, parallel, policy, speculator, budget, interrupted)
     healer = Healer(cache, audit) if settings.heal else None
     prober = Prober(cache, loaded.vocabulary, audit, interrupted)
     return scheduler, Upkeep(scheduler, interrupted, healer, prober)
@@ -70,13 +72,13 @@ class Engine:
         loaded = loading.result()
         self._cache, self._audit = loaded.cache, loaded.audit
         placement = loaded.fit.placement
-        self._gpu_layers = f"{sum(placement.layers)} of {loaded.fit.total_layers}"
+        self._fit = loaded.fit
         self._vocabulary = vocabulary = loaded.vocabulary
         can_be_probed = loaded.splice_ban is None and loaded.cache.capacity >= LEAST_CONTEXT
         self.info = ModelInfo(
             name=spec.name,
             context=loaded.cache.capacity,
-            parallel=spec.settings.parallel,
+            parallel=placement.parallel,
             chat_template=loaded.chat_template,
             bos=vocabulary.spelling(vocabulary.bos),
             eos=vocabulary.spelling(vocabulary.eos),
@@ -104,7 +106,8 @@ class Engine:
         """Read from outside the engine's thread, so that it never waits."""
         speculator, budget, audit = self._scheduler.speculator, self._scheduler.budget, self._audit
         facts = (
-            ("Layers on the GPU", self._gpu_layers),
+            ("Layers on the GPU", f"{sum(self._fit.placement.layers)} of {self._fit.total_layers}"),
+            ("Measured speeds", describe(self._cache.pool.timed_costs)),
             ("Speculation", speculator.summary if speculator else "off"),
             ("Engine memory", f"{psutil.Process().memory_info().rss // MIB:,} MiB"),
             ("Drift", audit.summary),
@@ -116,7 +119,9 @@ class Engine:
             if entry.is_current
         )
         failure = self._upkeep.prober.failure
-        return Status(facts, chats, audit.drift, audit.probed, failure, budget.spent_tokens)
+        return Status(
+            facts, chats, audit.drift, audit.probed, failure, budget.spent_tokens, self._fit
+        )
 
     def _has_mail(self) -> bool:
         return not self._inbox.empty()

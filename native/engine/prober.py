@@ -10,11 +10,11 @@ from tapster.native.arrays import Logits
 from tapster.native.backend import Forgetting
 from tapster.native.cache.cache import Cache
 from tapster.native.cache.planning.plan import SpliceRules
+from tapster.native.engine.pace import idle_slice
 from tapster.native.engine.prompt import encode
 from tapster.native.fidelity.audit import Audit
 from tapster.native.fidelity.cases import Case, Turns
 from tapster.native.fidelity.probe import Answer, Way, run_case
-from tapster.native.libllama.padding import FAST_BATCH
 from tapster.native.libllama.vocabulary import Vocabulary
 
 _OWNER = "self-check"
@@ -86,7 +86,7 @@ class Prober:
         lease = cache.open(
             tokens, _OWNER, cache.capacity, reuse=reuse, rules=rules, is_provisional=True
         )
-        most = min(_UNEVEN_BATCH if way == "uneven" else FAST_BATCH, context.batch_size)
+        most = _UNEVEN_BATCH if way == "uneven" else idle_slice(cache.pool)
         reply, rows, seconds, is_kept = list[int](), list[Logits](), 0.0, False
         try:
             cache.make_room(cache.capacity - len(tokens) - length)

@@ -13,21 +13,15 @@ from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease
 from tapster.native.engine.budget import Budget
 from tapster.native.engine.job import Job
-from tapster.native.engine.pace import Pace
+from tapster.native.engine.pace import idle_slice, shared_slice
 from tapster.native.engine.speculator import Speculator
 from tapster.native.engine.splice_policy import SplicePolicy
 from tapster.native.errors import EngineError, TapsterError
 from tapster.native.events import Finish
 from tapster.native.libllama.context import Slice
-from tapster.native.libllama.padding import FAST_BATCH
 
 # Cells set aside for a reply when it starts or resumes, so that few need parking.
 _HEADROOM = 128
-# How long a running stream may wait for another request's slice of prompt.
-_SHARED_STEP_SECONDS = 0.25
-# On a GPU a request waits for a slice of idle work to end. A CPU breaks the slice off, so there
-# it may take longer, and is never too short for the fast kernel.
-_IDLE_STEP_SECONDS = 0.1
 # A shorter prefix is evaluated again faster than it is waited for.
 _SHORTEST_SHARED = 8
 
@@ -43,7 +37,6 @@ class Scheduler:
         interrupted: Callable[[], bool],
     ) -> None:
         self.cache, self.speculator, self._interrupted = cache, speculator, interrupted
-        self.idle_pace = Pace(_IDLE_STEP_SECONDS, FAST_BATCH, cache.pool.context.batch_size)
         self.budget = budget
         # The last reply that was written in the background: its seed, prompt length and cells.
         self._written: tuple[int, int, weakref.ref[Entry]] | None = None
@@ -51,7 +44,6 @@ class Scheduler:
         self._context = cache.pool.context
         self._parallel = parallel
         self.policy = policy
-        self._shared_pace = Pace(_SHARED_STEP_SECONDS, 16, self._context.batch_size)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Lease] = {}
 
@@ -110,7 +102,8 @@ class Scheduler:
         if any(job.need for job in batch):
             self._decode_unless_interrupted(*batch.popitem())
             return
-        for (job, part), logits in zip(batch.items(), self._decode(batch), strict=True):
+        rows = self._context.decode(list(batch.values()))
+        for (job, part), logits in zip(batch.items(), rows, strict=True):
             self._record(job, part, logits)
 
     def _speculate(self) -> bool:
@@ -126,13 +119,10 @@ class Scheduler:
     def _decode_unless_interrupted(self, job: Job, part: Slice) -> None:
         started = time.perf_counter()
         is_done, logits = self._context.decode_unless(part, self._interrupted)
-        seconds = time.perf_counter() - started
-        self.budget.spend(len(part.tokens) * is_done, seconds)
+        self.budget.spend(len(part.tokens) * is_done, time.perf_counter() - started)
         if not is_done:
             self.cache.rewind(self.running[job], self.running[job].length)
             return
-        if len(part.tokens) >= FAST_BATCH:
-            self.idle_pace.record(len(part.tokens), seconds)
         self._record(job, part, logits)
 
     def drop(self, job: Job) -> None:
@@ -243,12 +233,13 @@ class Scheduler:
             self.cache.resume(job.lease, room)
             return job.lease
         admitted = time.perf_counter()
+        rules = self.policy.rules(job.request, self.cache.pool.costs)
         lease = self.cache.open(
             job.prompt.tokens,
             job.request.owner,
             room,
             reuse=self._reuses(job),
-            rules=replace(self.policy.rules(job.request), is_thorough=job.need == "late"),
+            rules=replace(rules, is_thorough=job.need == "late"),
             adapters=job.adapters,
             is_provisional=job.need is not None,
             sender=job.sender,
@@ -265,11 +256,11 @@ class Scheduler:
             if (lease.tokens_to_evaluate == 1 if job.is_writing else job.request.score_prompt)
         }
         room = self._context.batch_size - len(batch)
-        if batch:
-            room = min(room, self._shared_pace.tokens)
-        elif any(job.need for job in self.running):
-            room = self.idle_pace.tokens
         reading = [(job, lease) for job, lease in self.running.items() if job not in batch]
+        if batch and reading:
+            room = min(room, shared_slice(self.cache.pool))
+        elif any(job.need for job, _ in reading):
+            room = idle_slice(self.cache.pool)
         # The prompt with the least left goes first, so a cached one never waits for a cold chat.
         for job, lease in sorted(reading, key=lambda item: item[1].tokens_to_evaluate):
             if room > 0:
@@ -291,17 +282,6 @@ class Scheduler:
         is_exact = request.is_repeatable or self.policy.mode(request) in ("exact", "off")
         # A batch's prompts round by their company anyway.
         return is_exact and not (request.is_one_of_many or job.is_writing)
-
-    def _decode(self, batch: dict[Job, Slice]) -> list[Logits | None]:
-        started = time.perf_counter()
-        logits = self._context.decode(list(batch.values()))
-        # A token that gives logits belongs to a reply. The pace is that of reading prompts.
-        replying = [part for part in batch.values() if part.wants_logits]
-        if read := sum(len(part.tokens) for part in batch.values()) - len(replying):
-            seconds = time.perf_counter() - started
-            self._shared_pace.record(read, seconds)
-            self.policy.record_reading(read, seconds)
-        return logits
 
     def _record(self, job: Job, part: Slice, logits: Logits | None) -> None:
         lease = self.running[job]

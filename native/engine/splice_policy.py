@@ -1,16 +1,13 @@
 """Decides whether a request may be spliced, and how carefully."""
 
 from tapster.native.cache.lease import Lease
+from tapster.native.cache.planning.costs import UNTIMED, Costs
 from tapster.native.cache.planning.plan import SpliceRules
 from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.events import EDITS
 from tapster.native.fidelity.audit import STOPPED, Audit
 from tapster.native.fidelity.drift import SplicedReply
 from tapster.native.request import CacheMode, EngineRequest, request_splice_ban
-
-# A shorter batch says more about the cost of a step than about the speed of reading.
-_LEAST_TIMED = 32
-_NEWEST_WEIGHT = 0.25
 
 
 class SplicePolicy:
@@ -19,15 +16,9 @@ class SplicePolicy:
     ) -> None:
         self._default_mode, self._model_ban = default_mode, model_ban
         self._audit, self._noticed_seconds = audit, noticed_seconds
-        self._tokens_per_second = 0.0
 
     def mode(self, request: EngineRequest) -> CacheMode:
         return request.cache_mode or self._default_mode
-
-    def record_reading(self, tokens: int, seconds: float) -> None:
-        if tokens >= _LEAST_TIMED and seconds > 0:
-            weight = _NEWEST_WEIGHT if self._tokens_per_second else 1
-            self._tokens_per_second += weight * (tokens / seconds - self._tokens_per_second)
 
     def ban(self, request: EngineRequest) -> str | None:
         mode = self.mode(request)
@@ -53,11 +44,10 @@ class SplicePolicy:
         elif lease.no_splice_reason == STOPPED:
             self._audit.record_exact_reply()
 
-    def rules(self, request: EngineRequest) -> SpliceRules:
+    def rules(self, request: EngineRequest, costs: Costs) -> SpliceRules:
         if self.mode(request) != "auto":
-            return SpliceRules(self.ban(request))
-        unnoticed = int(self._noticed_seconds * self._tokens_per_second)
+            return SpliceRules(self.ban(request), costs)
+        noticed = 0 if costs is UNTIMED else self._noticed_seconds
         least_seam = TUNING.wide_seam if self._audit.wants_wide_seams else 0
-        least_saving = max(TUNING.least_saving, unnoticed)
         barred = self._audit.probed.failed_kinds.union(EDITS)
-        return SpliceRules(self.ban(request), least_saving, unnoticed, least_seam, barred=barred)
+        return SpliceRules(self.ban(request), costs, noticed, least_seam, barred=barred)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.healing import Healer
 from tapster.native.engine.job import Job
+from tapster.native.engine.pace import idle_slice
 from tapster.native.engine.prober import Prober
 from tapster.native.engine.prompt import forget_texts
 from tapster.native.engine.scheduler import Scheduler
-from tapster.native.libllama.padding import FAST_BATCH
 
 # Group chats and scripts send their next request at once; idle work would only get in the way.
 HEAL_AFTER_SECONDS = 0.2
@@ -73,21 +73,16 @@ class Upkeep:
         """False if there was nothing to do. The self-check runs once, and costs only time."""
         if self.prober.is_urgent and self.prober.work():
             return True
-        pace, started = self._scheduler.idle_pace, time.perf_counter()
+        started = time.perf_counter()
         entry, healed = None if self.prober.is_running else self._next_to_heal(), 0
         # The self-check would take the pool from a prompt that is about to be sent.
         is_left_alone = self._scheduler.expected is None or idle_seconds >= WRITE_AFTER_SECONDS
         if self._healer and entry:
-            healed = self._healer.heal(
-                entry, min(pace.tokens, self._budget.tokens), self._interrupted
-            )
+            most = min(idle_slice(self._cache.pool), self._budget.tokens)
+            healed = self._healer.heal(entry, most, self._interrupted)
         elif not (self._budget.has_time and is_left_alone and self.prober.work()):
             return False
-        seconds = time.perf_counter() - started
-        self._budget.spend(healed, seconds)
-        # The audit's steps of one token say nothing of the pace.
-        if healed >= FAST_BATCH:
-            pace.record(healed, seconds)
+        self._budget.spend(healed, time.perf_counter() - started)
         return True
 
     def _next_to_heal(self) -> Entry | None:

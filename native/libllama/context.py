@@ -1,6 +1,7 @@
 """A model's KV cells and the step that fills them. One thread owns a context."""
 
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +20,7 @@ from tapster.native.libllama.library import api, take_errors
 from tapster.native.libllama.model import Model
 from tapster.native.libllama.padding import Padding
 from tapster.native.memory import MemoryUse
+from tapster.native.meters import Meters
 from tapster.native.settings import ModelSettings
 
 _GGML_TYPES = bindings.ENUMS["GGML_TYPE"]
@@ -67,7 +69,8 @@ class Slice:
 def _parameters(settings: ModelSettings, cells: int, sequences: int) -> Any:
     params = api.llama_context_default_params()
     params.n_ctx, params.n_seq_max, params.kv_unified = cells, sequences, True
-    params.n_batch, params.n_ubatch = settings.batch_size, settings.ubatch_size
+    params.n_batch = settings.batch_size or settings.ubatch_size
+    params.n_ubatch = settings.ubatch_size
     params.n_outputs_max = min(max(sequences, settings.draft_max + 1), params.n_batch)
     params.n_threads = settings.threads
     params.n_threads_batch = settings.threads_batch or settings.threads
@@ -111,9 +114,6 @@ class Context:
         # hold it, even with swa_full. So then every sequence has a twin that holds it too.
         self._twins = (0, sequences) if settings.swa_full else (0,)
         params = _parameters(settings, cells, sequences * len(self._twins))
-        # Within one step, a later part could overwrite cells that are yet to be kept.
-        if model.sliding_window:
-            params.n_batch = min(params.n_batch, params.n_ubatch)
         if head_of:
             params.ctx_type, params.ctx_other = bindings.LLAMA_CONTEXT_TYPE_MTP, head_of.handle
         self.handle: int = api.llama_init_from_model(model.handle, params)
@@ -129,6 +129,9 @@ class Context:
         self.cells: int = api.llama_n_ctx(self.handle)
         self.padding: Padding | None = None
         self.batch_size: int = api.llama_n_batch(self.handle)
+        # The most tokens that are computed together.
+        self.step_size = min(self.batch_size, settings.ubatch_size)
+        self.is_on_gpu, self.meters = model.is_on_gpu, Meters()
         self._memory = api.llama_get_memory(self.handle)
         self._vocabulary_size = model.vocabulary_size
         self._model = model
@@ -235,9 +238,12 @@ class Context:
         )
         rows = self._fill([*slices, padding] if filler else slices)[: len(slices)]
         self._outputs[:count] |= every_row
+        started = time.perf_counter()
         code: int = api.llama_decode(self.handle, self._batch)
         # A GPU returns before it is done, and slices are sized by the time they take.
         api.llama_synchronize(self.handle)
+        if not code:
+            self.meters.record_step(count, time.perf_counter() - started)
         if filler:
             self.remove(last.sequence, depth)
         for part in slices:
@@ -310,12 +316,14 @@ class Context:
     def save(self, sequence: int, *, partial: bool = False) -> Bytes:
         """With `partial`, only the state that cannot be cut back: recurrent or sliding."""
         data = np.empty(self.saved_size(sequence, partial=partial), np.uint8)
-        self._transfer(api.llama_state_seq_get_data_ext, sequence, data, partial)
+        with self.meters.save.timing(len(data)):
+            self._transfer(api.llama_state_seq_get_data_ext, sequence, data, partial)
         return data
 
     def restore(self, sequence: int, data: Bytes, *, partial: bool = False) -> None:
         try:
-            self._transfer(api.llama_state_seq_set_data_ext, sequence, data, partial)
+            with self.meters.restore.timing(len(data)):
+                self._transfer(api.llama_state_seq_set_data_ext, sequence, data, partial)
         except EngineError as error:
             raise RestoreFailed(str(error)) from error
         self._pin(sequence, 0)

@@ -1,6 +1,7 @@
 """The GPUs that llama.cpp can use. RPC servers count as GPUs."""
 
 import ctypes
+import platform
 import socket
 import threading
 import time
@@ -30,6 +31,11 @@ class Gpu:
     @property
     def is_remote(self) -> bool:
         return self.backend.startswith(_RPC)
+
+    @property
+    def shares_ram(self) -> bool:
+        """llama.cpp does not count Apple's own GPUs as integrated."""
+        return self.is_integrated or (self.backend == "MTL" and platform.machine() == "arm64")
 
 
 def _handles() -> list[int]:
@@ -62,6 +68,16 @@ def preferred(gpus: Sequence[Gpu]) -> list[Gpu]:
     """The dedicated ones if there are any, through one back end, so that none is listed twice."""
     best = [gpu for gpu in gpus if not gpu.is_integrated] or gpus
     return [gpu for gpu in best if gpu.backend == best[0].backend]
+
+
+def cpu_description() -> str:
+    cpu = api.ggml_backend_dev_by_type(bindings.GGML_BACKEND_DEVICE_TYPE_CPU)
+    return _describe(cpu).description
+
+
+def splits_rows(gpu: Gpu) -> bool:
+    registry = api.ggml_backend_dev_backend_reg(gpu.handle)
+    return bool(api.ggml_backend_reg_get_proc_address(registry, b"ggml_backend_split_buffer_type"))
 
 
 def buffer_types(gpus: Sequence[Gpu]) -> dict[str, int]:

@@ -80,48 +80,55 @@ class KeyTurner:
     def close(self) -> None:
         api.ggml_backend_free(self._backend)
 
-    def turn(self, cells: Cells, rotations: Sequence[Rotation], distance: int) -> None:
-        """In place. It is a pure rotation, so YaRN's gain is not applied a second time."""
-        for keys, rotation in zip(cells.keys, rotations, strict=False):
-            if keys.type in _PLAIN_TYPES and not cells.hadamard_size:
-                self._rope(keys.data.view(_PLAIN_TYPES[keys.type]), keys.type, rotation, distance)
+    def turn(
+        self, source: Cells, target: Cells, rotations: Sequence[Rotation], distance: int
+    ) -> None:
+        """It is a pure rotation, so YaRN's gain is not applied a second time."""
+        for keys, turned, rotation in zip(source.keys, target.keys, rotations, strict=False):
+            if keys.type in _PLAIN_TYPES and not source.hadamard_size:
+                plain = (each.data.view(_PLAIN_TYPES[keys.type]) for each in (keys, turned))
+                self._rope(np.ascontiguousarray(next(plain)), next(plain), rotation, distance)
             else:
-                floats = as_floats(keys, cells.hadamard_size)
-                self._rope(floats, _TYPES["f32"], rotation, distance)
-                _store(floats, keys, cells.hadamard_size)
+                floats = as_floats(keys, source.hadamard_size)
+                self._rope(floats, floats, rotation, distance)
+                _store(floats, turned, source.hadamard_size)
 
-    def _rope(self, keys: NDArray[Any], kind: int, rotation: Rotation, distance: int) -> None:
+    def _rope(
+        self, keys: NDArray[Any], target: NDArray[Any], rotation: Rotation, distance: int
+    ) -> None:
         # At position 1 and with base 1, each pair turns by the inverse of its factor.
         angles = np.maximum(rotation.speeds * distance % (2 * np.pi), 1e-30)
-        position, factors = np.ones(1, np.int32), (1 / angles).astype(np.float32)
+        position, factors = np.ones(1, np.int32), np.ones(rotation.head_size // 2, np.float32)
+        factors[: len(angles)] = 1 / angles
         with ExitStack() as cleanup:
             context = api.ggml_init(bindings.ggml_init_params(_CONTEXT_BYTES, None, True))
             cleanup.callback(api.ggml_free, context)
 
-            def wrapped(array: NDArray[Any], array_type: int) -> int:
-                tensor, address = (
-                    api.ggml_new_tensor_2d(context, array_type, array.size, 1),
-                    array.ctypes.data,
-                )
+            def placed(tensor: int, array: NDArray[Any]) -> int:
                 # Only the buffer's own start must be aligned.
-                start = address - address % _ALIGNMENT
+                start = array.ctypes.data - array.ctypes.data % _ALIGNMENT
                 buffer = api.ggml_backend_cpu_buffer_from_ptr(start, array.nbytes + _ALIGNMENT)
                 cleanup.callback(api.ggml_backend_buffer_free, buffer)
-                api.ggml_backend_tensor_alloc(buffer, tensor, address)
-                return int(tensor)
+                api.ggml_backend_tensor_alloc(buffer, tensor, array.ctypes.data)
+                return tensor
 
-            dimensions, heads = 2 * len(factors), keys.size // rotation.head_size
-            stride = rotation.head_size * keys.itemsize
-            rows = api.ggml_view_2d(context, wrapped(keys, kind), dimensions, heads, stride, 0)
-            given = wrapped(position, bindings.GGML_TYPE_I32), wrapped(factors, _TYPES["f32"])
+            def wrapped(array: NDArray[Any], kind: int, width: int) -> int:
+                return placed(
+                    api.ggml_new_tensor_2d(context, kind, width, array.size // width), array
+                )
+
+            given = (
+                wrapped(keys, _TYPES["f16" if keys.itemsize == 2 else "f32"], rotation.head_size),
+                wrapped(position, bindings.GGML_TYPE_I32, 1),
+                wrapped(factors, _TYPES["f32"], len(factors)),
+            )
             mode = (
                 bindings.LLAMA_ROPE_TYPE_NEOX
                 if rotation.pairs_halves
                 else bindings.LLAMA_ROPE_TYPE_NORM
             )
-            turned = api.ggml_rope_ext_inplace(
-                context, rows, *given, dimensions, mode, 0, 1, 1, 0, 1, 0, 0
-            )
+            turned = api.ggml_rope_ext(context, *given, 2 * len(angles), mode, 0, 1, 1, 0, 1, 0, 0)
+            placed(turned, target)
             graph = api.ggml_new_graph(context)
             api.ggml_build_forward_expand(graph, turned)
             if api.ggml_backend_graph_compute(self._backend, graph):

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import starmap
@@ -18,6 +19,8 @@ from tapster.native.memory import Placement
 from tapster.native.settings import ModelSettings
 
 _EXPERT_TENSORS = r"blk\.{}\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+# A llama_model_kv_override: its type, its key and its value.
+_OVERRIDE = struct.Struct("i128s4x128s")
 _REMEDIES = {
     "invalid ggml type": "It has a quantisation that only a fork of llama.cpp reads. Choose "
     "another quant.",
@@ -38,6 +41,8 @@ class Weights:
     placement: Placement
     # Only works out what they would take.
     is_simulated: bool = False
+    # The architecture and the number of tokens. With them, a simulation skips the tokenizer.
+    outline: tuple[str, int] | None = None
 
 
 def _load_mode(weights: Weights) -> int:
@@ -62,6 +67,17 @@ def _overrides(weights: Weights) -> list[tuple[bytes, int]]:
     return [(pattern.encode(), places[place]) for pattern, place in rules]
 
 
+def _without_tokenizer(architecture: str, tokens: int) -> bytes:
+    """A large one takes ten times as long to load as all the rest."""
+    types = bindings.ENUMS["LLAMA_KV_OVERRIDE_TYPE"]
+    overrides = (
+        (types["str"], b"tokenizer.ggml.model", b"none"),
+        (types["int"], f"{architecture}.vocab_size".encode(), struct.pack("q", tokens)),
+        (0, b"", b""),
+    )
+    return b"".join(starmap(_OVERRIDE.pack, overrides))
+
+
 def _place(params: bindings.llama_model_params, weights: Weights) -> None:
     """Each array ends with a null, and `params` keeps it alive."""
     settings, gpus, layers = weights.settings, weights.gpus, weights.placement.layers
@@ -77,6 +93,8 @@ def _place(params: bindings.llama_model_params, weights: Weights) -> None:
         params.tensor_buft_overrides = array(
             *starmap(bindings.llama_model_tensor_buft_override, overrides)
         )
+    if weights.outline:
+        params.kv_overrides = _without_tokenizer(*weights.outline)
     params.use_extra_bufts = loaded().spec.repacks
     params.load_mtp = settings.speculate == "mtp"
     params.load_mode, params.no_alloc = _load_mode(weights), weights.is_simulated
@@ -127,6 +145,7 @@ class Model:
         if not self.handle:
             raise _explain(path, take_errors())
         self.adapters: list[int] = []
+        self.is_on_gpu = weights is not None and any(weights.placement.layers)
 
     def load_adapter(self, path: Path) -> None:
         handle = api.llama_adapter_lora_init(self.handle, str(path).encode())

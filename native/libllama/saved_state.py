@@ -4,6 +4,7 @@ They hold a header, then the cells of each KV cache, and last any recurrent stat
 sliding window has two caches: the one for full attention, and then the window's.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -60,7 +61,9 @@ class Cells:
         found = np.flatnonzero((start <= self.positions) & (self.positions < stop))
         is_run = len(found) and found[-1] - found[0] + 1 == len(found)
         # A slice copies nothing.
-        rows: Rows = slice(found[0], found[-1] + 1) if is_run else found
+        return self.only(slice(found[0], found[-1] + 1) if is_run else found)
+
+    def only(self, rows: Rows) -> "Cells":
         keys, values = ([tensor.only(rows) for tensor in part] for part in (self.keys, self.values))
         return Cells(self.numbers[rows], self.head, keys, values)
 
@@ -89,15 +92,20 @@ class SavedState:
     caches: Sequence[Cells]
     recurrent: Bytes
 
-    def pack(self) -> Bytes:
-        parts = [
-            self.header,
-            *(part for cells in self.caches for part in cells.parts()),
-            self.recurrent,
-        ]
-        data, at = np.empty(sum(part.nbytes for part in parts), np.uint8), 0
-        for part in parts:
-            data[at : at + part.nbytes].view(part.dtype).reshape(part.shape)[...] = part
+    def _parts(self) -> list[NDArray[Any]]:
+        return [self.header, *(p for cells in self.caches for p in cells.parts()), self.recurrent]
+
+    @property
+    def size(self) -> int:
+        return sum(part.nbytes for part in self._parts())
+
+    def pack(self, room: Bytes | None = None, *, with_keys: bool = True) -> Bytes:
+        """At the start of `room`, if there is one. Without the keys, their place is left open."""
+        data, at = np.empty(self.size, np.uint8) if room is None else room[: self.size], 0
+        keys = {id(keys.data) for cells in self.caches for keys in cells.keys}
+        for part in self._parts():
+            if with_keys or id(part) not in keys:
+                data[at : at + part.nbytes].view(part.dtype).reshape(part.shape)[...] = part
             at += part.nbytes
         return data
 
@@ -139,7 +147,7 @@ class _Reader:
         self._data, self.at = data, 0
 
     def take(self, dtype: Any, *shape: int) -> NDArray[Any]:
-        size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
+        size = math.prod(shape) * np.dtype(dtype).itemsize
         if not 0 <= size <= len(self._data) - self.at:
             raise ValueError("it ends too early")
         self.at += size

@@ -9,7 +9,7 @@ from tapster.native.loading.split_files import parts_of
 from tapster.native.settings import EngineSpec, ModelSettings
 
 # Raise it when what a cache file means changes.
-_DISK_FORMAT = 3
+_DISK_FORMAT = 4
 # These change the speed or the place of the work, but not its result beyond rounding.
 _NOT_IN_FINGERPRINT = {
     *("threads", "threads_batch", "batch_size", "ubatch_size", "parallel", "ctx_size", "mmap"),

@@ -3,7 +3,7 @@
 import logging
 import weakref
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,10 +23,9 @@ from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.loading import hardware
 from tapster.native.loading.allocation import allocate
 from tapster.native.loading.drafting import open_drafter
-from tapster.native.loading.fitting import Fitter, cache_ram_budget, choose_gpus, open_outline
+from tapster.native.loading.fitting import Fitter, choose_gpus, open_outline
 from tapster.native.loading.hf_vocabulary import HfVocabulary
 from tapster.native.loading.identity import file_identity, fingerprint
-from tapster.native.loading.placement import USUAL_CONTEXT
 from tapster.native.loading.reuse import choose_reuse
 from tapster.native.loading.seeing import open_gallery
 from tapster.native.memory import MIB, Fit, Placement
@@ -72,12 +71,14 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     fit = fitter.describe(placement, use)
     _announce(fit, fitter)
 
-    ram = cache_ram_budget(spec.cache)
-    reuse = choose_reuse(model, context, vocabulary, fitter.settings, ram, cleanup)
+    ram = fit.cache_ram
+    reuse = choose_reuse(model, context, vocabulary, fitter.settings, placement, ram, cleanup)
     log.info("Cache: %s.", reuse.description)
     if spec.projector:
         gpu = gpus[0] if any(placement.layers) else None
-        reuse.pool.gallery = open_gallery(spec.projector, model, gpu, fitter.settings, cleanup)
+        reuse.pool.gallery = open_gallery(
+            spec.projector, model, gpu, fitter.settings, context.step_size, cleanup
+        )
     name = fingerprint(spec, identity, _is_stretched(model, context), type(reuse.pool).__name__)
     disk = _open_disk(spec, name, cleanup)
     disk_mib = spec.cache.disk_mib if disk else 0
@@ -128,22 +129,18 @@ def _load_weights(
             return placement, model, context, drafter
         except OutOfGpuMemory:
             # Another program may have taken memory since it was measured.
-            if spec.settings.gpu_layers != "auto" or not any(placement.layers):
+            if (smaller := fitter.smaller(placement)) == placement:
                 raise
             log.warning("The GPU ran out of memory, so Tapster tries again with less on it.")
-            placement = _smaller(placement, spec.settings)
-
-
-def _smaller(placement: Placement, settings: ModelSettings) -> Placement:
-    if not settings.ctx_size and placement.context > USUAL_CONTEXT:
-        return replace(placement, context=USUAL_CONTEXT)
-    return replace(placement, layers=tuple(count * 3 // 4 for count in placement.layers))
+            placement = smaller
 
 
 def _announce(fit: Fit, fitter: Fitter) -> None:
     settings, trained = fitter.settings, fitter.shape.trained_context
     for line in fit.lines():
         log.info("%s", line)
+    if fit.warning:
+        log.warning("%s", fit.warning)
     log.info("Threads: %s.", settings.threads)
     wants_gpu = settings.gpu_layers != 0 and not settings.device
     if wants_gpu and not fit.gpu_names and (gpu := hardware.installed_gpu()):

@@ -1,7 +1,7 @@
 """Decides which layers go on which GPU, and how long the context is. It needs no model.
 
-Whatever does not fit gives way in this order: a longer context than the usual one, then the experts
-of a mixture-of-experts model, and then whole layers.
+Whatever does not fit gives way in this order: requests at once, a longer context than the usual
+one, the experts of a mixture-of-experts model, the usual context, and then whole layers.
 """
 
 import math
@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, pairwise
 
-from tapster.native.memory import MemoryUse, Placement
+from tapster.native.memory import USUAL_PARALLEL, MemoryUse, Placement
 
 USUAL_CONTEXT = 8192
-LONGEST_CONTEXT = 32768
-_CONTEXT_STEP = 1024
+# As llama-server's.
+_SHORTEST_CONTEXT, _CONTEXT_STEP = 4096, 256
+# Other programs need the RAM too, whereas a GPU's own memory would stay empty.
+_LONGEST_IN_RAM = 32768
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Chosen:
     gpu_layers: int | None = None
     split: tuple[float, ...] = ()
     cpu_experts: frozenset[int] | None = None
+    parallel: int | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ class Budget:
 
     gpus: tuple[int, ...]
     ram: int
+    # The GPUs whose memory is a part of that RAM.
+    shared: frozenset[int] = frozenset()
+
+    def in_ram(self, use: MemoryUse) -> int:
+        return use.ram.total + sum(use.gpus[gpu].total for gpu in self.shared)
 
 
 def share_out(layers: int, shares: Sequence[float]) -> tuple[int, ...]:
@@ -57,6 +65,7 @@ def as_chosen(model: ModelShape, chosen: Chosen, budget: Budget) -> Placement:
         chosen.context or min(model.trained_context, USUAL_CONTEXT),
         share_out(layers, chosen.split or budget.gpus),
         chosen.cpu_experts or frozenset(),
+        chosen.parallel or 1,
     )
 
 
@@ -77,6 +86,10 @@ def _with(counts: tuple[int, ...], gpu: int, count: int) -> tuple[int, ...]:
     return (*counts[:gpu], count, *counts[gpu + 1 :])
 
 
+def _on_gpus(placement: Placement) -> tuple[int, frozenset[int]]:
+    return sum(placement.layers), placement.cpu_experts
+
+
 class Placer:
     def __init__(
         self,
@@ -89,15 +102,18 @@ class Placer:
         self._measure = cache(measure)
         self._gpus = range(len(budget.gpus))
         self._blocks = frozenset(range(model.layers - 1))
+        self._moves_experts = model.has_experts and chosen.cpu_experts is None
 
     def place(self) -> Placement:
-        placement = as_chosen(self._model, self._chosen, self._budget)
-        if self._gpus and self._chosen.gpu_layers is None and self._gpu_excess(placement) > 0:
-            placement = self._shrink(placement)
-            moved_experts = placement.cpu_experts != (self._chosen.cpu_experts or frozenset())
-            if moved_experts or sum(placement.layers) < self._model.layers:
-                return placement
-        return placement if self._chosen.context else self._lengthen(placement)
+        whole = placement = as_chosen(self._model, self._chosen, self._budget)
+        if self._gpu_excess(whole) > 0:
+            is_fixed = self._chosen.gpu_layers is not None
+            placement = self._with_fewer_experts(whole) if is_fixed else self._best_shrunk(whole)
+        if not self._chosen.context:
+            is_whole = _on_gpus(placement) == _on_gpus(whole)
+            longest = self._longest(placement) if is_whole else whole.context
+            placement = self._lengthen(placement, longest)
+        return placement if self._chosen.parallel else self._widen(placement)
 
     def _excess(self, placement: Placement, gpu: int) -> int:
         return self._measure(placement).gpus[gpu].total - self._budget.gpus[gpu]
@@ -110,8 +126,15 @@ class Placer:
             (self._excess(placement, g) for g in self._gpus if placement.layers[g]), default=-1
         )
 
-    def _lengthen(self, placement: Placement) -> Placement:
-        longest = min(self._model.trained_context, LONGEST_CONTEXT)
+    def _ram_excess(self, placement: Placement) -> int:
+        return self._budget.in_ram(self._measure(placement)) - self._budget.ram
+
+    def _longest(self, placement: Placement) -> int:
+        is_in_ram = self._measure(placement).ram.kv or self._budget.shared
+        trained = self._model.trained_context
+        return min(trained, _LONGEST_IN_RAM) if is_in_ram else trained
+
+    def _lengthen(self, placement: Placement, longest: int) -> Placement:
         if longest <= placement.context:
             return placement
 
@@ -120,15 +143,42 @@ class Placer:
                 placement, context=min(longest, placement.context + steps * _CONTEXT_STEP)
             )
 
-        def in_ram(steps: int) -> int:
-            return self._measure(longer(steps)).ram.total - self._budget.ram
-
         steps = math.ceil((longest - placement.context) / _CONTEXT_STEP)
         steps = _most(lambda steps: self._gpu_excess(longer(steps)), 0, steps)
-        return longer(_most(in_ram, 0, steps))
+        return longer(_most(lambda steps: self._ram_excess(longer(steps)), 0, steps))
+
+    def _widen(self, placement: Placement) -> Placement:
+        """As many requests at once as fit, or as take no more room than one."""
+
+        def excess(parallel: int) -> int:
+            wider = replace(placement, parallel=parallel)
+            on_gpus = self._gpu_excess(wider) - max(0, self._gpu_excess(placement))
+            return max(on_gpus, self._ram_excess(wider) - max(0, self._ram_excess(placement)))
+
+        return replace(placement, parallel=_most(excess, 1, USUAL_PARALLEL))
+
+    def _with_fewer_experts(self, placement: Placement) -> Placement:
+        def keeping(count: int) -> Placement:
+            return replace(placement, cpu_experts=frozenset(range(len(self._blocks) - count)))
+
+        if not self._moves_experts:
+            return placement
+        return keeping(_most(lambda n: self._gpu_excess(keeping(n)), 0, len(self._blocks)))
+
+    def _best_shrunk(self, whole: Placement) -> Placement:
+        usual = self._shrink(whole)
+        is_complete = sum(usual.layers) == self._model.layers
+        if is_complete or self._chosen.context or whole.context <= _SHORTEST_CONTEXT:
+            return usual
+        short = self._shrink(replace(whole, context=_SHORTEST_CONTEXT))
+        if sum(short.layers) < self._model.layers and not self._chosen.parallel:
+            # A layer more is not worth half the context, unless llama-server would have it.
+            short = self._shrink(replace(whole, context=short.context, parallel=USUAL_PARALLEL))
+        has_more = sum(short.layers) > sum(usual.layers)
+        return replace(short, parallel=whole.parallel) if has_more else usual
 
     def _shrink(self, whole: Placement) -> Placement:
-        moves_experts = self._model.has_experts and self._chosen.cpu_experts is None
+        moves_experts = self._moves_experts
         lightest = replace(whole, cpu_experts=self._blocks) if moves_experts else whole
         placement = self._fill_by_split(lightest) if self._chosen.split else self._fill(lightest)
         if moves_experts and sum(placement.layers) == self._model.layers:
@@ -167,9 +217,8 @@ class Placer:
             ends = list(accumulate(placement.layers))
             ends[gpu:] = [max(end, first + count) for end in ends[gpu:]]
             layers = tuple(end - start for start, end in pairwise([0, *ends]))
-            return Placement(
-                placement.context, layers, placement.cpu_experts - set(range(first, first + count))
-            )
+            experts = placement.cpu_experts - set(range(first, first + count))
+            return replace(placement, layers=layers, cpu_experts=experts)
 
         most = placement.layers[gpu] if self._chosen.split else self._model.layers - first
         most = min(most, len(self._blocks) - first)

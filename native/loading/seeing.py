@@ -18,9 +18,14 @@ _LARGE_PICTURE = (4096, 4096)
 
 
 def open_gallery(
-    file: ProjectorFile, model: Model, gpu: Gpu | None, settings: ModelSettings, cleanup: ExitStack
+    file: ProjectorFile,
+    model: Model,
+    gpu: Gpu | None,
+    settings: ModelSettings,
+    step: int,
+    cleanup: ExitStack,
 ) -> Gallery | None:
-    gpu, step = gpu if file.may_use_gpu else None, min(settings.batch_size, settings.ubatch_size)
+    gpu = gpu if file.may_use_gpu else None
     threads, identity = settings.threads_batch or settings.threads or 1, file_identity(file.path)
     try:
         projector = Projector(file, model, gpu, threads)

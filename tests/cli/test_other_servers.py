@@ -63,6 +63,7 @@ def started(*words):
         ("--dry-multiplier 0.8 --dry-penalty-last-n 0", {"defaults": {"dry_multiplier": 0, "dry_penalty_last_n": "0"}}),
         ("m.gguf 5002 --contextsize 16384 --gpulayers -1 --quantkv 2 --flashattention --blasbatchsize 1024",
          {"model": "m.gguf", "port": 5002, "ctx_size": 16384, "cache_type_k": "q4_0", "cache_type_v": "q4_0", "flash_attn": "on", "batch_size": 1024, "ubatch_size": 1024}),
+        ("--quantkv 1 --noflashattention --parallelrequests 2", {"cache_type_k": "q8_0", "flash_attn": "off", "parallel": 2}),
         ("--usecuda lowvram 1 --moecpu --gpulayers 30 --model m.gguf",
          {"model": "m.gguf", "kv_offload": False, "split_mode": "none", "main_gpu": 1, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "cpu_moe": True, "gpu_layers": 30}),
         ("--usecublas 1 --tensor_split 7 3 --moecpu 9 --password 123",

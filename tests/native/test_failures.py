@@ -82,11 +82,11 @@ def test_a_failed_load_gets_the_remedy_for_its_cause(cause, kind, remedy):
 
 
 def test_only_a_lack_of_gpu_memory_is_tried_again_with_less(rig, tiny_model, monkeypatch):
-    allocate, layers = loader.allocate, []
+    allocate, sizes = loader.allocate, []
 
     def short_at_first(path, weights, *rest):
-        layers.append(sum(weights.placement.layers))
-        if len(layers) == 1:
+        sizes.append((weights.placement.context, *weights.placement.layers))
+        if len(sizes) == 1:
             raise OutOfGpuMemory("Full.")
         return allocate(path, weights, *rest)
 
@@ -94,4 +94,4 @@ def test_only_a_lack_of_gpu_memory_is_tried_again_with_less(rig, tiny_model, mon
     with rpc_server() as gpu, pytest.raises(StartupError, match="It must be a LoRA"):
         rig(rpc_servers=gpu, adapters=(AdapterFile(tiny_model(), "not an adapter", 1),))
 
-    assert layers == [3, 2]
+    assert len(sizes) == 2 and sizes[1] < sizes[0]

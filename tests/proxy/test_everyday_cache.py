@@ -1,11 +1,15 @@
 """What the cache does for whole requests: cuts in steps, its drift, and `tapster check`."""
 
+import math
+import re
+
 import pytest
 
 from tapster.cli.main import main
+from tapster.cli.report import drifts
 from tapster.native.fidelity.cases import CASES
 from tests.support.chats import words
-from tests.support.models import smol_model
+from tests.support.models import one_layer_model, smol_model
 from tests.support.server import tapster
 from tests.support.waiting import until
 
@@ -69,6 +73,33 @@ def test_the_check_gives_no_verdict_on_a_model_that_writes_gibberish(capsys, tmp
 
     said = capsys.readouterr().out
     assert "0 right of 0 that count" in said and "Verdict: none, as 6 of the 6 cases" in said
+
+
+def test_the_report_compares_both_chats_and_gives_nothing_private(capsys, tmp_path):
+    flags = ["--report", "-t", "1", "--cache-noticed-seconds", "0", "--data-dir", str(tmp_path)]
+    assert main(["check", str(one_layer_model()), *flags]) == 0
+
+    said = capsys.readouterr().out
+    row = r"\| (\w+) \| .*? s, ([\d,]+) tokens \| .*? s, ([\d,]+) tokens \| .* \| (\d) of 6 \| ([\d.]+) \|"
+    rows = re.findall(row, said)
+    assert [name for name, *_ in rows] == ["group", "lore"]
+    for _, exact, auto, spliced, drift in rows:
+        assert int(exact.replace(",", "")) > 4 * int(auto.replace(",", ""))
+        # With one layer, a splice differs from a cold run only by rounding.
+        assert int(spliced) >= 4 and float(drift) < 0.01
+    assert "Layers on the GPU: 0 of 2" in said and "llama.cpp b" in said
+    assert str(one_layer_model().parent) not in said and str(tmp_path) not in said
+
+
+def test_the_reports_drift_ends_where_the_replies_part():
+    def position(chosen, *chances):
+        tops = [{"bytes": [n], "logprob": math.log(chance)} for n, chance in enumerate(chances)]
+        return {"bytes": [chosen], "top_logprobs": tops}
+
+    exact = [position(0, 0.9, 0.1), position(0, 0.5, 0.25), position(0, 1)]
+    spliced = [position(0, 0.9, 0.1), position(1, 0.25, 0.5), position(0, 1)]
+
+    assert list(drifts(exact, spliced)) == pytest.approx([0, 0.25 * math.log(2)])
 
 
 def test_the_check_says_if_a_model_does_not_splice(capsys, tmp_path, tiny_model):

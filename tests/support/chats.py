@@ -4,11 +4,16 @@ import random
 
 import numpy as np
 
+from tapster.native.meters import Price
 from tests.support.rig import Reply, Rig
 from tests.support.tiny_models import IM_END, IM_START
 
 # Ten times the noise between two batch sizes, and a tenth of what one wrong token causes.
 NOISE = 4e-3
+# With these, a tiny model's copies compare with its steps as those of Gemma 4 31B do on a GPU.
+GPU_PRICES = {"step": Price(unit=5e-4)} | dict.fromkeys(
+    ("save", "restore", "turn"), Price(unit=1e-7)
+)
 
 
 def words(seed: object, count: int) -> list[int]:

@@ -18,6 +18,7 @@ from tapster.native.engine.upkeep import HEAL_AFTER_SECONDS
 from tapster.native.events import Done, Text, Usage
 from tapster.native.fidelity.cases import Turns
 from tapster.native.loading.loader import load
+from tapster.native.meters import Price
 from tapster.native.request import EngineRequest, Sampling
 from tapster.native.settings import (
     CacheSettings,
@@ -154,6 +155,12 @@ class Rig(ExitStack):
         reply = self.submit(*arguments, **fields)
         self.run()
         return reply
+
+    def set_prices(self, **prices: Price) -> None:
+        """By the meters' names. They then hold, whatever the clock says."""
+        for name, meter in vars(self.context.meters).items():
+            meter.__init__(prices.get(name), telling=2**62)
+        self.cache.pool.is_priced = True
 
     def save(self) -> None:
         while self.cache.save_next_block():

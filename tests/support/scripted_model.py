@@ -37,8 +37,7 @@ def write_scripted_model(
     tokenizer = read_tokenizer(llama_source() / "models" / f"ggml-vocab-{vocab}.gguf")
     # A field ends with its value; an array's length follows its two type codes.
     (eos,) = struct.unpack("<I", tokenizer[gguf.Keys.Tokenizer.EOS_ID][-4:])
-    tokens_key = gguf.Keys.Tokenizer.LIST
-    (vocab_size,) = struct.unpack_from("<Q", tokenizer[tokens_key], 8 + len(tokens_key) + 8)
+    vocab_size = vocabulary_size(tokenizer)
 
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_name(f"scripted-{vocab}")
@@ -143,6 +142,11 @@ def read_tokenizer(path: Path) -> dict[str, bytes]:
     return fields
 
 
+def vocabulary_size(tokenizer: dict[str, bytes]) -> int:
+    key = gguf.Keys.Tokenizer.LIST
+    return struct.unpack_from("<Q", tokenizer[key], 8 + len(key) + 8)[0]
+
+
 def _skip_value(data: bytes, offset: int, value_type: int) -> int:
     count = 1
     if value_type == gguf.GGUFValueType.ARRAY:
@@ -155,7 +159,7 @@ def _skip_value(data: bytes, offset: int, value_type: int) -> int:
     return offset
 
 
-def save_with_fields(writer: gguf.GGUFWriter, encoded_fields: list[bytes]) -> None:
+def write_fields(writer: gguf.GGUFWriter, encoded_fields: list[bytes]) -> None:
     writer.write_header_to_file()
     assert writer.fout is not None
     (file,) = writer.fout
@@ -164,5 +168,9 @@ def save_with_fields(writer: gguf.GGUFWriter, encoded_fields: list[bytes]) -> No
     file.write(struct.pack("<Q", len(writer.kv_data[0]) + len(encoded_fields)))
     file.writelines(encoded_fields)
     writer.write_kv_data_to_file()
+
+
+def save_with_fields(writer: gguf.GGUFWriter, encoded_fields: list[bytes]) -> None:
+    write_fields(writer, encoded_fields)
     writer.write_tensors_to_file()
     writer.close()

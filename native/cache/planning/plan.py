@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapster.native.arrays import Tokens
+from tapster.native.cache.planning.costs import UNTIMED, Costs
 from tapster.native.cache.planning.matching import Hashes
-from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.events import ChangeKind
 
 # In rising order.
@@ -32,6 +32,8 @@ class Source:
     tier: Tier
     # The only lengths at which a run of it can end; None if any will do.
     ends: Ends | None = None
+    # The cells that are only in the pool.
+    unsaved: int = 0
 
 
 def last_end(ends: Ends | None, most: int) -> int:
@@ -46,9 +48,9 @@ def last_end(ends: Ends | None, most: int) -> int:
 class SpliceRules:
     # The reason, if any, why only exact cells may be used.
     ban: str | None = None
-    least_saving: int = TUNING.least_saving
-    # Evaluating this many tokens is no wait to a person, so seams may grow to use them up.
-    unnoticed_tokens: int = 0
+    costs: Costs = UNTIMED
+    # A splice must save this much of a wait. A shorter wait is none, so seams may use it up.
+    noticed_seconds: float = 0
     least_seam: int = 0
     # Nobody is waiting, so all the text after a late change is evaluated, and not just a seam.
     is_thorough: bool = False

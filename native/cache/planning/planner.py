@@ -8,10 +8,13 @@ from tapster.native.arrays import Tokens, shared_prefix_length
 from tapster.native.cache.planning.echoes import Span, echoes, without
 from tapster.native.cache.planning.matching import Match, WindowIndex, without_overlap
 from tapster.native.cache.planning.plan import Plan, Run, Source, SpliceRules, Tier, last_end
+from tapster.native.cache.planning.pricing import Pricing
 from tapster.native.cache.planning.tuning import TUNING
 from tapster.native.picture_tokens import whole_tiles
 
 NO_END = "no long run of the shared text ends where the model can go on from"
+TOO_SMALL = f"it would save under {TUNING.least_saving} tokens"
+UNNOTICED = "on this machine it would save no wait that you would notice"
 OTHER_CHAT = "the shared text is too small a part of any one stored chat"
 
 
@@ -26,75 +29,74 @@ class _Candidate(NamedTuple):
 
 
 def plan_reuse(prompt: Tokens, sources: Sequence[Source], rules: SpliceRules) -> Plan:
+    pricing = Pricing(rules.costs, sources, len(prompt))
     # The cache holds no logits, so the last token always runs again.
     shared = [shared_prefix_length(source.tokens, prompt[:-1]) for source in sources]
-    exact = _exact_plan(sources, shared)
+    exact = _exact_plan(pricing, shared)
     if exact.reused == len(prompt) - 1:
         return exact
     usable = [last_end(source.ends, length) for source, length in zip(sources, shared, strict=True)]
-    prefix = _extend_prefix(exact.runs, sources, usable)
+    prefix = _extend_prefix(exact.runs, pricing, usable)
     start = prefix[-1].end if prefix else 0
     is_repeat = start == len(prompt) - 1
-    candidates, reason = ([], None) if is_repeat else _candidates(prompt, sources, shared, start)
-    moved = _moved_runs(prompt, sources, candidates, start, rules)
-    evaluated = len(prompt) - start - sum(run.length for run in moved)
-    moved = _with_wider_seams(moved, rules, spare=rules.unnoticed_tokens - evaluated)
-    moved = _outside_pictures(moved, prompt)
+    candidates, reason = ([], None) if is_repeat else _candidates(prompt, pricing, shared, start)
+    found = _moved_runs(prompt, sources, candidates, start, rules)
+    spare = rules.costs.tokens_in(rules.noticed_seconds - pricing.wait((*prefix, *found)))
+    moved = pricing.paying(_outside_pictures(_with_wider_seams(found, rules, spare), prompt), start)
     edges = (*sorted(shared)[-1:], *_edges(sources, candidates))
     exact, spliced = replace(exact, edges=edges), Plan((*prefix, *moved), exact.exact, edges=edges)
     saving = spliced.reused - exact.reused
-    if saving < rules.least_saving and not is_repeat:
-        too_small = f"it would save under {rules.least_saving} tokens" if saving else None
-        is_stuck = any(sources[candidate.source].ends is not None for candidate in candidates)
-        return replace(
-            exact, no_splice_reason=reason or too_small or (NO_END if is_stuck else None)
-        )
-    return replace(exact, no_splice_reason=rules.ban) if rules.ban else spliced
+    is_noticed = pricing.wait(exact.runs) - pricing.wait(spliced.runs) > rules.noticed_seconds
+    if is_repeat or (is_noticed and saving >= TUNING.least_saving):
+        return replace(exact, no_splice_reason=rules.ban) if rules.ban else spliced
+    if saving or found:
+        reason = reason or (TOO_SMALL if is_noticed else UNNOTICED)
+    is_stuck = any(sources[candidate.source].ends is not None for candidate in candidates)
+    return replace(exact, no_splice_reason=reason or (NO_END if is_stuck else None))
 
 
-def _exact_plan(sources: Sequence[Source], shared: Sequence[int]) -> Plan:
+def _exact_plan(pricing: Pricing, shared: Sequence[int]) -> Plan:
+    sources = pricing.sources
     lengths = [
         last_end(source.ends, min(length, source.exact))
         for source, length in zip(sources, shared, strict=True)
     ]
     if any(source.ends is not None for source in sources):
-        runs = _extend_prefix((), sources, lengths)
+        runs = _extend_prefix((), pricing, lengths)
     else:
         # Cells that are in the pool already need no copy, even if another source goes further.
         pooled = [
             length if source.tier is Tier.POOL else 0
             for source, length in zip(sources, lengths, strict=True)
         ]
-        runs = _extend_prefix(_extend_prefix((), sources, pooled), sources, lengths)
+        runs = _extend_prefix(_extend_prefix((), pricing, pooled), pricing, lengths)
     return Plan(runs, runs[-1].end if runs else 0)
 
 
 def _extend_prefix(
-    runs: tuple[Run, ...], sources: Sequence[Source], lengths: Sequence[int]
+    runs: tuple[Run, ...], pricing: Pricing, lengths: Sequence[int]
 ) -> tuple[Run, ...]:
-    def worth(index: int) -> tuple[int, int]:
-        tier = sources[index].tier
-        handicap = TUNING.least_disk_prefix if tier is Tier.DISK else 0
-        return lengths[index] - handicap, -tier
-
     start = runs[-1].end if runs else 0
-    best = max(range(len(sources)), key=worth, default=None)
-    if best is None or worth(best)[0] <= start:
-        return runs
-    if runs and runs[-1].source == best:
-        return (*runs[:-1], replace(runs[-1], length=lengths[best] - runs[-1].target))
-    return (*runs, Run(best, start, start, lengths[best] - start))
+    choices = [
+        (*runs[:-1], replace(runs[-1], length=length - runs[-1].target))
+        if runs and runs[-1].source == number
+        else (*runs, Run(number, start, start, length - start))
+        for number, length in enumerate(lengths)
+        if length > start
+    ]
+    choices.sort(key=lambda choice: pricing.sources[choice[-1].source].tier)
+    return min([*choices, runs], key=pricing.wait)
 
 
 def _candidates(
-    prompt: Tokens, sources: Sequence[Source], shared: Sequence[int], start: int
+    prompt: Tokens, pricing: Pricing, shared: Sequence[int], start: int
 ) -> tuple[list[_Candidate], str | None]:
     """The best first. If shared text is refused, also the reason."""
     index = WindowIndex(prompt)
     remainder = len(prompt) - start
     candidates: list[_Candidate] = []
     most_matched = 0
-    for number, source in enumerate(sources):
+    for number, source in enumerate(pricing.sources):
         # What it shares ahead of `start` is not needed, but shows how alike the two chats are.
         matches = index.matches(source.tokens, source.anchors, min(start, shared[number]))
         needed = without_overlap(matches, start)
@@ -103,7 +105,11 @@ def _candidates(
         # Cells from another chat would carry that chat's words into this one.
         if 4 * matched >= remainder:
             ahead = sum(match.length for match in matches) - matched
-            candidates += _ranked(number, source, needed, shared[number], ahead, prompt)
+            handicap = pricing.handicap(source, remainder)
+            candidates += [
+                each._replace(difference=each.difference + handicap)
+                for each in _ranked(number, source, needed, shared[number], ahead, prompt)
+            ]
     if 2 * most_matched < remainder or not candidates:
         return [], OTHER_CHAT if most_matched >= TUNING.least_saving else None
     return sorted(candidates), None
@@ -186,9 +192,7 @@ def _ranked(
         foreign, missing = max(0, match.origin - alike), max(0, match.target - alike)
         if foreign <= common or is_same_chat:
             is_late = _follows_late_change(match, source, prompt)
-            handicap = (0, TUNING.ram_handicap, TUNING.disk_handicap)[source.tier] + (
-                TUNING.late_handicap if is_late else 0
-            )
+            handicap = TUNING.late_handicap if is_late else 0
             if match.origin + match.length > source.exact:
                 handicap += TUNING.inexact_handicap
             candidates.append(_Candidate(foreign + missing + handicap, number, match, is_late))

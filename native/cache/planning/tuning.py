@@ -18,13 +18,10 @@ class Tuning:
     # A text that holds this share of another is a version of the same chat.
     same_chat_share: float = 0.75
     least_opening: int = 16
-    # Handicaps of a source: for the time a copy takes, and for cells that were already moved once.
-    ram_handicap: int = 32
-    disk_handicap: int = 128
+    # The handicap of cells that were already moved once.
     inexact_handicap: int = 64
     # Cells that missed a late change are worse than those that saw a few old messages more.
     late_handicap: int = 256
-    least_disk_prefix: int = 32
     # An echo is this many phrases in a row, as fewer repeat by chance.
     phrase: int = 5
     phrases_in_a_row: int = 3

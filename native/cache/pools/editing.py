@@ -1,57 +1,59 @@
-"""Moves cells by editing saved state, for the models whose cells libllama cannot move itself."""
+"""Moves cells by editing saved state, for the models whose cells libllama cannot move itself.
 
-from collections.abc import Sequence
+A window's cells are kept as libllama's partial state, which lacks the full attention's cache.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tapster.native.arrays import Bytes
 from tapster.native.cache.blocks import Extent
-from tapster.native.libllama.keys import KeyTurner, Rotation
-from tapster.native.libllama.saved_state import NO_CELLS, SavedState, StateLayout, recurrent_at
+from tapster.native.cache.pools.moving import Mover, Rotations
+from tapster.native.libllama.saved_state import SavedState, StateLayout, recurrent_at
 
-FULL, WINDOW = 0, 1
+# A view keeps all of its array alive, which may waste this share.
+_MOST_WASTE = 0.125
 
 
 @dataclass(frozen=True)
 class StateEditor:
     layout: StateLayout
-    # For each cache, and each of its layers.
-    rotations: Sequence[Sequence[Rotation]]
-    turner: KeyTurner
+    rotations: Rotations
+    mover: Mover
     # What a sequence with no tokens is saved as.
     empty: SavedState
 
-    def cells_of(self, data: Bytes, cache: int) -> tuple[Bytes, int]:
-        """A state that holds only one cache's cells, and how many they are."""
-        cells = self.layout.parse(data).caches[cache]
-        caches = [cells if number == cache else NO_CELLS for number in range(self.layout.caches)]
-        return replace(self.empty, caches=caches).pack(), len(cells.numbers)
+    @cached_property
+    def _partial_layout(self) -> StateLayout:
+        return replace(self.layout, caches=self.layout.caches - 1)
 
-    def moved(self, extent: Extent) -> Bytes:
-        """A state that holds just the extent's cells, at its positions."""
-        data, distance = extent.block.load().data, extent.start - extent.origin
-        stop = extent.unmoved.stop
-        saved = self.layout.parse(data)
-        kept = [cells.between(extent.origin, stop) for cells in saved.caches]
-        if not distance and sum(len(c.numbers) for c in kept) == sum(
-            len(c.numbers) for c in saved.caches
-        ):
+    @cached_property
+    def no_window(self) -> Bytes:
+        return replace(self.empty, caches=self.empty.caches[1:]).pack()
+
+    def full(self, data: Bytes, start: int, stop: int) -> Bytes:
+        """A state that holds only the full attention's cells of these positions."""
+        caches = self.layout.parse(data).caches
+        if sum(len(cells.numbers) for cells in caches) == len(caches[0].numbers) == stop - start:
             return data
-        data = replace(saved, caches=kept).pack()
-        if distance:
-            for cells, rotations in zip(
-                self.layout.parse(data).caches, self.rotations, strict=True
-            ):
-                cells.renumber(distance)
-                self.turner.turn(cells, rotations, distance)
-        return data
+        kept = [caches[0].between(start, stop), *self.empty.caches[1:]]
+        return replace(self.empty, caches=kept).pack()
 
-    def as_partial(self, data: Bytes | None = None) -> Bytes:
-        """Without the full attention's part, as libllama takes a state to go back to."""
-        saved = self.empty if data is None else self.layout.parse(data)
-        return replace(saved, caches=saved.caches[WINDOW:]).pack()
+    def split(self, data: Bytes) -> tuple[Bytes, Bytes]:
+        """The full attention's cells and the window's. It spoils `data`."""
+        saved = self.layout.parse(data)
+        full = replace(self.empty, caches=[saved.caches[0], *self.empty.caches[1:]]).pack()
+        window = data[sum(part.nbytes for part in saved.caches[0].parts()) :]
+        window[: len(saved.header)] = saved.header
+        return full, window if len(full) <= _MOST_WASTE * len(data) else window.copy()
+
+    def moved(self, extents: Sequence[Extent], *, is_window: bool = False) -> Iterator[Bytes]:
+        layout = self._partial_layout if is_window else self.layout
+        return self.mover.moved(extents, layout, self.rotations[is_window:])
 
     def recurrent_of(self, partial: Bytes) -> Bytes:
-        recurrent = replace(self.layout, caches=self.layout.caches - 1).parse(partial).recurrent
+        recurrent = self._partial_layout.parse(partial).recurrent
         # A view would keep the window's cells alive too.
         return recurrent.copy() if self.layout.caches > 1 else recurrent
 

@@ -12,15 +12,19 @@ from tapster.native.cache.blocks import Extent, RamBlock
 from tapster.native.cache.entry import Entry
 from tapster.native.cache.gallery import Gallery
 from tapster.native.cache.lease import Lease
+from tapster.native.cache.planning.costs import UNTIMED, CellSizes, Costs
 from tapster.native.cache.planning.plan import Ends, Run
 from tapster.native.cache.planning.tuning import TUNING
-from tapster.native.cache.pools.spacing import EDGE_MARGIN, checkpoints_for
+from tapster.native.cache.pools.spacing import EDGE_MARGIN, checkpoints_for, spread
 from tapster.native.libllama.context import Context, Slice
 from tapster.native.libllama.vocabulary import Vocabulary
+from tapster.native.meters import Price
 from tapster.native.picture_tokens import whole_tiles
 
 # A block may be restored whole and then trimmed, so the pool has this many cells to spare.
 BLOCK_CELLS = 256
+# It stands in for a GPU's price until the first step has been timed.
+_GPU_STEP = Price(call=0.02, unit=0.0005)
 
 
 class Pool(ABC):
@@ -31,6 +35,10 @@ class Pool(ABC):
     block_cells: int
     # Set for a model that can go back only to checkpoints, which it takes where turns end.
     turn_ends: Vocabulary | None = None
+    moves_cells = False
+    sizes = CellSizes()
+    # Without prices, what is reused and kept does not depend on the machine's speed.
+    is_priced = True
 
     def __init__(self, context: Context, sequences: int) -> None:
         self.context = context
@@ -38,6 +46,21 @@ class Pool(ABC):
         self.gallery: Gallery | None = None
         self._sequences = sequences
         self.free_sequences = list(range(sequences))
+
+    @property
+    def timed_costs(self) -> Costs | None:
+        meters = self.context.meters
+        step = meters.step.price or (_GPU_STEP if self.context.is_on_gpu else None)
+        copies = (meters.save, meters.restore, meters.turn, meters.read)
+        save, restore, turn, read = (meter.price or Price() for meter in copies)
+        batch, short = self.context.batch_size, meters.short_step.price
+        if step is None:
+            return None
+        return Costs(step, short, batch, save, restore, turn, read, self.sizes, self.moves_cells)
+
+    @property
+    def costs(self) -> Costs:
+        return (self.timed_costs if self.is_priced else None) or UNTIMED
 
     def take_sequence(self) -> int:
         if len(self.free_sequences) == self._sequences:
@@ -79,7 +102,7 @@ class Pool(ABC):
         if ends := self.turn_ends:
             lease.entry.edges = {at - EDGE_MARGIN for at in edges if at > TUNING.shortest_run}
             due = checkpoints_for(lease.goal, ends.endings, ends.newline)
-            lease.checkpoints_due = due | lease.entry.edges
+            lease.checkpoints_due = spread(due, self.costs.checkpoint_distance) | lease.entry.edges
 
     def want_checkpoint(self, lease: Lease, length: int) -> None:
         if self.has_checkpoints:
@@ -91,19 +114,28 @@ class Pool(ABC):
 
     @abstractmethod
     def save(self, entry: Entry, start: int, stop: int) -> None:
-        """Give these positions extents."""
+        """Copies out what a run of these positions needs."""
+
+    def save_chat(self, entry: Entry) -> None:
+        """Copies out what its next turn is likely to need."""
+        self.save(entry, 0, len(entry.tokens))
+
+    def thin_out(self, entry: Entry) -> None:  # noqa: B027
+        """Keeps its saved state within its share of RAM. No plan may be counting on it."""
 
     def compact(self, entry: Entry) -> None:
         """Leaves only its own cells in its blocks. Others may be of text that was taken back."""
-        for extents in (entry.extents, entry.window):
+        for extents, is_window in ((entry.extents, False), (entry.window, True)):
             extents[:] = [
-                replace(extent, block=RamBlock(self._own_cells(extent)), is_partial=False)
+                replace(
+                    extent, block=RamBlock(self._own_cells(extent, is_window)), is_partial=False
+                )
                 if extent.is_partial
                 else extent
                 for extent in extents
             ]
 
-    def _own_cells(self, extent: Extent) -> Bytes:
+    def _own_cells(self, extent: Extent, is_window: bool) -> Bytes:
         """As they are numbered in its block."""
         raise NotImplementedError("A pool that saves only whole sequences has no partial blocks.")
 

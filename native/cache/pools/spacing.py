@@ -28,6 +28,15 @@ def checkpoints_for(prompt: Tokens, turn_ends: Collection[int], newline: int | N
     return set(thin_out(sorted({*after.tolist(), len(prompt) - 1} - {0}), MOST_CHECKPOINTS))
 
 
+def spread(lengths: Collection[int], distance: int) -> set[int]:
+    """The last, which a swipe needs, and of the others those that are far enough apart."""
+    kept: list[int] = []
+    for length in sorted(lengths, reverse=True):
+        if not kept or kept[-1] - length >= distance:
+            kept.append(length)
+    return set(kept)
+
+
 def keep_checkpoint(lease: Lease, state: Block, budget: int) -> None:
     checkpoints = lease.entry.checkpoints
     checkpoints[lease.length] = state

@@ -1,6 +1,6 @@
 """The pool of a model with plain attention, where any span of cells can be cut out and kept."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tapster.native.arrays import Bytes, Logits
 from tapster.native.cache.blocks import Extent, RamBlock, clip, gaps, without
@@ -8,7 +8,7 @@ from tapster.native.cache.entry import Entry
 from tapster.native.cache.lease import Lease, StagedRun
 from tapster.native.cache.planning.plan import Ends, Run
 from tapster.native.cache.pools.editing import StateEditor
-from tapster.native.cache.pools.pool import BLOCK_CELLS, Pool
+from tapster.native.cache.pools.pool import Pool
 from tapster.native.libllama.context import Context
 from tapster.native.picture_tokens import cells_of
 
@@ -25,12 +25,13 @@ class SpanPool(Pool):
     sequences_per_lease = 2
 
     def __init__(
-        self, context: Context, block_cells: int, editor: StateEditor | None = None
+        self, context: Context, block_cells: int, spare_cells: int, editor: StateEditor | None
     ) -> None:
         """With an `editor`, cells move by way of their saved state, and never in the pool."""
         super().__init__(context, context.sequences - 1)
         self._scratch = context.sequences - 1
-        self.block_cells, self._editor = block_cells, editor
+        self.block_cells, self._spare_cells, self._editor = block_cells, spare_cells, editor
+        self.moves_cells = editor is None
 
     def ends(self, entry: Entry) -> Ends | None:
         return self._outside_pictures(entry, None)
@@ -63,8 +64,7 @@ class SpanPool(Pool):
                 source.extents, run.origin, run.origin + run.length, run.target - run.origin
             )
             if run not in in_place:
-                for extent in sorted(extents, key=lambda extent: extent.start):
-                    self._restore(extent, lease.staging)
+                self._restore(extents, lease.staging)
             if source.is_provisional:
                 # It may have grown by a word at a time. Such scraps are saved again as one block.
                 extents = [e for e in extents if e.stop - e.start >= _SCRAP_CELLS]
@@ -97,24 +97,28 @@ class SpanPool(Pool):
             self.context.hand_over(self._scratch, staging)
         return kept
 
-    def _restore(self, extent: Extent, staging: int) -> None:
-        self._restore_to_scratch(extent)
-        self.context.hand_over(self._scratch, staging)
+    def _restore(self, extents: Sequence[Extent], sequence: int) -> None:
+        for _ in self._each_in_scratch(sorted(extents, key=lambda extent: extent.start)):
+            self.context.hand_over(self._scratch, sequence)
 
-    def _own_cells(self, extent: Extent) -> Bytes:
-        self._restore_to_scratch(extent.unmoved)
+    def _own_cells(self, extent: Extent, is_window: bool) -> Bytes:
+        next(self._each_in_scratch([extent.unmoved]))
         data = self.context.save(self._scratch)
         self.context.remove(self._scratch)
         return data
 
-    def _restore_to_scratch(self, extent: Extent) -> None:
+    def _each_in_scratch(self, extents: Sequence[Extent]) -> Iterator[None]:
         if self._editor:
-            self.context.restore(self._scratch, self._editor.moved(extent))
-        else:
+            for cells in self._editor.moved(extents):
+                self.context.restore(self._scratch, cells)
+                yield
+            return
+        for extent in extents:
             self.context.restore(self._scratch, extent.block.load().data)
             self.context.remove(self._scratch, 0, extent.origin)
             self.context.remove(self._scratch, extent.unmoved.stop)
             self.context.shift(self._scratch, extent.start - extent.origin)
+            yield
 
     def cut(self, lease: Lease, length: int) -> int:
         self.context.remove(lease.sequence, length)
@@ -139,13 +143,13 @@ class SpanPool(Pool):
     ) -> Logits | None:
         assert entry.sequence is not None
         start = entry.exact
-        end = min(stop, start + BLOCK_CELLS)
+        end = min(stop, start + self._spare_cells)
         part = entry.slice(start, end, wants_logits=wants_logits and end == stop)
         part = self.narrowed(part, entry.tokens)
         end = start + len(part.tokens)
         # The slice's old cells wait with the rest, in the spare room, until the new ones exist.
         # Those of a picture that is larger than that room wait in RAM.
-        waits_in_ram = cells_of(part.tokens) > BLOCK_CELLS
+        waits_in_ram = cells_of(part.tokens) > self._spare_cells
         if waits_in_ram:
             self.save(entry, start, end)
             self.context.remove(entry.sequence, start, end)
@@ -158,6 +162,5 @@ class SpanPool(Pool):
             self.context.remove(entry.sequence, start)
         self.context.hand_over(self._scratch, entry.sequence)
         if waits_in_ram and not is_done:
-            for extent in clip(entry.extents, start, end):
-                self._restore(extent, entry.sequence)
+            self._restore(clip(entry.extents, start, end), entry.sequence)
         return logits

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.chats import NOISE, distance_from_cold, turn
+from tests.support.chats import GPU_PRICES, NOISE, distance_from_cold, turn
 from tests.support.fuzzing import (
     tries,
 )
@@ -65,7 +65,11 @@ def check_books(engine, cell_bytes):
 
 
 @pytest.mark.parametrize(
-    ("ram_mib", "disk_mib", "parallel"), [(64, 0, 2), (0.6, 2, 3), (0.2, 0, 2), (0, 2, 3)]
+    ("ram_mib", "disk_mib", "parallel", "prices"),
+    [
+        *((*budgets, None) for budgets in [(64, 0, 2), (0.6, 2, 3), (0.2, 0, 2), (0, 2, 3)]),
+        *((*budgets, GPU_PRICES) for budgets in [(64, 0, 1), (0.6, 2, 3)]),
+    ],
 )
 @pytest.mark.parametrize(
     ("kind", "layers", "mode"),
@@ -81,13 +85,15 @@ def check_books(engine, cell_bytes):
 @tries(1)
 @given(chance=st.randoms(use_true_random=True))
 def test_any_mix_of_requests_aborts_and_evictions(
-    rig, tmp_path_factory, kind, layers, mode, ram_mib, disk_mib, parallel, chance
+    rig, tmp_path_factory, kind, layers, mode, ram_mib, disk_mib, parallel, prices, chance
 ):
     budgets = {"mode": "splice", "ram_mib": ram_mib, "disk_mib": disk_mib}
     engine = rig(
         kind, layers=layers, ctx_size=CONTEXT, parallel=parallel, batch_size=128, cache=budgets,
         folder=tmp_path_factory.mktemp("cache"),
     )  # fmt: skip
+    if prices:
+        engine.set_prices(**prices)
     traffic, replies = Traffic(chance), []
     # Keys and values, and the cell's position and sequence.
     cell_bytes = 256 * layers + 12 if kind == "llama" else None

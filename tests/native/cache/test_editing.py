@@ -59,6 +59,7 @@ def test_a_moved_state_is_as_close_to_a_cold_run_there_as_two_cold_runs_are(fami
         )
         return np.array([context.decode([step])[0].copy() for step in steps])
 
+    still = [[replace(r, speeds=0 * r.speeds) for r in cache] for cache in editor.rotations]
     read(0)
     saved, unmoved = context.save(0), logits(0)
     errors, floors, unturned = [], [], []
@@ -68,9 +69,9 @@ def test_a_moved_state_is_as_close_to_a_cold_run_there_as_two_cold_runs_are(fami
         floors.append(np.abs(unmoved - cold).max())
         for results, own in (
             (errors, editor),
-            (unturned, replace(editor, rotations=[[]] * editor.layout.caches)),
+            (unturned, replace(editor, rotations=still)),
         ):
-            moved = own.moved(Extent(distance, distance + 200, 0, RamBlock(saved)))
+            (moved,) = own.moved([Extent(distance, distance + 200, 0, RamBlock(saved))])
             if len(recurrent := editor.layout.parse(moved).recurrent):
                 recurrent[4:8].view(np.int32)[0] += distance
             context.clear()
@@ -187,11 +188,9 @@ def test_taking_tokens_back_costs_the_same_late_in_a_reply(rig, kind, monkeypatc
 
 def test_a_model_that_fails_the_self_test_keeps_exact_reuse(rig, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    fit = rotations._fit_layers
+    fit = rotations._fit
     monkeypatch.setattr(
-        rotations,
-        "_fit_layers",
-        lambda *keys, **more: [replace(r, speeds=1.01 * r.speeds) for r in fit(*keys, **more)],
+        rotations, "_fit", lambda *keys: replace(found := fit(*keys), speeds=1.01 * found.speeds)
     )
     engine = rig("sliding-window", cache=SPLICE)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tapster.native.meters import Price
 from tests.support.chats import chat, line, turn, with_lore, words
 
 pytestmark = pytest.mark.slow
@@ -11,13 +12,9 @@ pytestmark = pytest.mark.slow
     ("speed", "mode", "evaluated"),
     [(400, "auto", 137), (1500, "auto", 300), (20_000, "auto", 1297), (20_000, "splice", 137)],
 )
-def test_auto_splices_only_to_save_a_wait_and_spends_the_rest_on_seams(
-    rig, monkeypatch, speed, mode, evaluated
-):
+def test_auto_splices_only_to_save_a_wait_and_spends_the_rest_on_seams(rig, speed, mode, evaluated):
     engine = rig(cache={"mode": mode, "noticed_seconds": 0.2})
-    policy = engine.scheduler.policy
-    policy.record_reading(speed, 1.0)
-    monkeypatch.setattr(policy, "record_reading", lambda *_: None)
+    engine.set_prices(step=Price(unit=1 / speed))
     engine.complete(with_lore(0))
 
     assert engine.complete(with_lore(1)).usage.evaluated_tokens == pytest.approx(evaluated, abs=2)

@@ -1,12 +1,21 @@
 """What llama.cpp measures, against what it then allocates. RPC servers stand in for GPUs."""
 
 import re
+from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import pytest
 
 from tapster.cli.main import main
+from tapster.native.libllama import breakdown, devices
+from tapster.native.loading import hardware
+from tapster.native.loading.fitting import Fitter, open_outline
+from tapster.native.memory import MIB
+from tapster.native.settings import EngineSpec, ModelSettings
 from tests.support.apis import ask
 from tests.support.hollow_models import write_gemma4_26b
+from tests.support.llama_source import llama_library
+from tests.support.real_shapes import real_shape
 from tests.support.rpc import rpc_server
 from tests.support.server import tapster
 from tests.support.tiny_models import KINDS
@@ -68,8 +77,8 @@ def test_gemma_4_is_measured_by_its_window_and_its_heads(capsys, tmp_path):
     )
 
     assert all("Layers on the GPU: 31 of 31." in text for text in (short, grown, small))
-    assert [round(sizes_in(text)[1] / 1024, 1) for text in (short, grown)] == [1.2, 1.7]
-    assert "Context: 32768" in grown and "stay in RAM" not in grown
+    assert [round(sizes_in(text)[1] / 1024, 1) for text in (short, grown)] == [1.2, 6.1]
+    assert "Context: 262144" in grown and "stay in RAM" not in grown
     assert "Context: 8192" in small and "stay in RAM" in small
     assert 8000 - 1024 - 410 < sum(sizes_in(small)[:3]) <= 8000 - 1024
 
@@ -90,6 +99,74 @@ def test_the_users_own_placement_is_followed(tiny_model, capsys, tmp_path, flags
     )
 
     assert all(text in printed for text in said), printed
+
+
+def test_gemma_4_31b_fits_a_card_of_24_gb_whole(capsys, tmp_path):
+    printed = dry_run(capsys, tmp_path, real_shape("gemma-31b"), "--gpu-memory", 23_000)
+
+    assert "61 of 61" in printed and "Requests at once: 1." in printed
+    assert int(re.search(r"Context: (\d+)", printed)[1]) >= 16_384
+
+
+def test_all_layers_are_made_to_fit_by_their_experts_or_get_a_warning(capsys, tmp_path):
+    sparse, dense = (
+        dry_run(capsys, tmp_path, real_shape(name), "--gpu-memory", 11_000, "-ngl", 99)
+        for name in ("qwen-30b-a3b", "gemma-31b")
+    )
+
+    assert "49 of 49. The experts of" in sparse and sum(sizes_in(sparse)[:3]) < 11_000 - 900
+    assert "more than is free" in dense and "more than is free" not in sparse
+
+
+@contextmanager
+def fitter_for(name, **gpu):
+    spec = EngineSpec(real_shape(name), name, ModelSettings(), llama_library())
+    with rpc_server() as address, closing(open_outline(spec)) as outline:
+        yield Fitter(spec, outline, [replace(devices.connect(address)[0], **gpu)])
+
+
+@pytest.mark.parametrize("name", ["nemo-12b", "qwen-30b-a3b"])
+def test_what_is_placed_unmeasured_still_fits(name, monkeypatch):
+    def unmeasurable():
+        raise breakdown.Unmeasurable("it is another build")
+
+    with fitter_for(name, free_bytes=7000 * MIB) as fitter:
+        with monkeypatch.context() as patched:
+            patched.setattr(breakdown, "_function", unmeasurable)
+            placement = fitter.place()
+
+        assert 4000 < fitter.measure(placement).gpus[0].total / MIB < 7000 - 1024
+
+
+def test_after_a_failed_load_experts_leave_before_layers():
+    with fitter_for("qwen-30b-a3b", free_bytes=11_000 * MIB) as fitter:
+        first = fitter.place()
+        second = fitter.smaller(first)
+
+    assert second.layers == first.layers == (49,) and second.cpu_experts > first.cpu_experts
+
+
+def test_a_mac_of_16_gb_holds_the_model_and_the_cached_chats(monkeypatch):
+    monkeypatch.setattr(hardware, "free_ram", lambda: 12_500 * MIB)
+    monkeypatch.setattr(hardware, "default_ram_budget", lambda: 4096 * MIB)
+    with fitter_for("nemo-12b", free_bytes=10_900 * MIB, is_integrated=True) as fitter:
+        placement = fitter.place()
+        fit = fitter.describe(placement, fitter.measure(placement))
+
+    assert (placement.layers, placement.context) == ((41,), 8192)
+    assert 11_000 < (fit.use.gpus[0].total + fit.use.ram.total + fit.cache_ram) / MIB < 11_500
+
+
+def test_two_gpus_get_batches_that_they_can_overlap_and_layers_in_place_of_rows(rig, caplog):
+    with (
+        rpc_server() as first,
+        rpc_server() as second,
+        rig(rpc_servers=f"{first},{second}", split_mode="row") as engine,
+    ):
+        reply = engine.complete("Hi", 2)
+
+    assert (engine.context.batch_size, engine.context.step_size) == (2048, 512)
+    assert len(reply.tokens) == 2 and "cannot split rows on RPC" in caplog.text
 
 
 def test_one_gpu_of_several_can_be_chosen(tiny_model, gpus, capsys, tmp_path):

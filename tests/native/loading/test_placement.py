@@ -9,11 +9,11 @@ from tapster.native.memory import MIB, Buffers, MemoryUse, Placement
 
 
 class Sizes:
-    def __init__(self, dense, experts, kv, trained=131_072):
+    def __init__(self, dense, experts, kv, trained=131_072, window=0):
         """For each layer: its bytes, its experts' bytes, and its KV bytes for each token."""
         self.dense, self.experts, self.kv = dense, experts, kv
         self.shape = ModelShape(len(dense) + 1, trained, any(experts))
-        self.measured = 0
+        self.measured, self.window = 0, window
 
     def measure(self, placement):
         self.measured += 1
@@ -23,14 +23,15 @@ class Sizes:
         used.setdefault(None, Buffers())
         used[owners[-1]] += Buffers(model=500 * MIB)
         for layer, owner in enumerate(owners[:-1]):
-            used[owner] += Buffers(self.dense[layer], self.kv[layer] * placement.context)
+            kv = self.kv[layer] * placement.context + self.window * placement.parallel
+            used[owner] += Buffers(self.dense[layer], kv)
             used[None if layer in placement.cpu_experts else owner] += Buffers(self.experts[layer])
         return MemoryUse(
             tuple(used.get(gpu, Buffers()) for gpu in range(len(placement.layers))), used[None]
         )
 
-    def place(self, *gpus, ram=64_000, **chosen):
-        budget = Budget(tuple(mib * MIB for mib in gpus), ram * MIB)
+    def place(self, *gpus, ram=64_000, shared=(), **chosen):
+        budget = Budget(tuple(mib * MIB for mib in gpus), ram * MIB, frozenset(shared))
         return Placer(self.shape, Chosen(**chosen), budget, self.measure).place()
 
 
@@ -48,12 +49,13 @@ def moe():
     [
         ((), (), 32_768),
         ((200,), (0,), 8192),
-        ((6000,), (28,), 8192),
+        ((6000,), (30,), 4864),
+        ((8000,), (41,), 5120),
         ((8480,), (41,), 8192),
-        ((10_000,), (41,), 17_408),
-        ((23_000,), (41,), 32_768),
-        ((3000, 3000), (14, 12), 8192),
-        ((24_000, 8000), (31, 10), 32_768),
+        ((10_000,), (41,), 17_920),
+        ((23_000,), (41,), 101_120),
+        ((3000, 3000), (15, 13), 5120),
+        ((24_000, 8000), (31, 10), 131_072),
     ],
 )
 def test_layers_come_before_a_longer_context(gpus, layers, context):
@@ -63,7 +65,7 @@ def test_layers_come_before_a_longer_context(gpus, layers, context):
 def test_the_context_stays_within_the_training_the_ram_and_the_users_choice():
     assert nemo(trained=20_000).place(23_000).context == 20_000
     assert nemo(trained=2048).place(23_000).context == 2048
-    assert nemo().place(ram=10_000).context == 17_408
+    assert nemo().place(ram=10_000).context == 17_920
     assert nemo().place(ram=1000).context == 8192
     assert nemo().place(23_000, context=4096) == Placement(4096, (41,))
     assert nemo().place(8480, context=16_384) == Placement(16_384, (35,))
@@ -71,7 +73,7 @@ def test_the_context_stays_within_the_training_the_ram_and_the_users_choice():
 
 def test_what_the_user_fixed_is_kept():
     assert nemo().place(3000, gpu_layers=99) == Placement(8192, (41,))
-    assert nemo().place(3000, 9000, split=(3, 1)).layers == (14, 4)
+    assert nemo().place(3000, 9000, split=(3, 1)).layers == (15, 5)
     assert moe().place(23_000, cpu_experts=frozenset(range(30))).cpu_experts == frozenset(range(30))
 
 
@@ -80,7 +82,30 @@ def test_experts_leave_the_gpu_before_any_layer_does():
 
     assert (one.layers, len(one.cpu_experts), one.context) == ((37,), 36 - 12, 8192)
     assert (sum(two.layers), len(two.cpu_experts)) == (37, 36 - 13 - 13)
-    assert (small.layers, len(small.cpu_experts)) == ((21,), 36)
+    assert (small.layers, len(small.cpu_experts)) == ((23,), 36)
+
+
+def test_requests_at_once_give_way_before_the_context_and_the_layers():
+    def placed(mib, **chosen):
+        placement = Sizes([300 * MIB] * 60, [0] * 60, [1024] * 60, window=14 * MIB).place(
+            mib, **chosen
+        )
+        return placement.layers, placement.context, placement.parallel
+
+    assert placed(21_000) == ((61,), 23_040, 1)
+    assert placed(21_000, context=8192) == ((61,), 8192, 2)
+    assert placed(40_000) == ((61,), 131_072, 4)
+    assert placed(15_000) == ((45,), 8192, 1)
+    assert placed(21_000, parallel=4)[::2] == ((57,), 4)
+
+
+def test_memory_that_a_gpu_shares_with_the_ram_counts_once():
+    assert nemo().place(11_000, ram=9000).context > 20_000
+    assert nemo().place(11_000, ram=9000, shared=[0]) == Placement(11_520, (41,))
+
+
+def test_experts_give_way_to_layers_that_the_user_fixed():
+    assert moe().place(11_000, gpu_layers=99) == Placement(8192, (37,), frozenset(range(31)))
 
 
 def test_layers_are_shared_out_as_llama_cpp_does_it():

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from tapster.native.cache.planning.tuning import TUNING
-from tapster.native.engine.pace import Pace
 from tapster.proxy.ahead import spare
 from tests.support.chats import NOISE, distance_from_cold
 from tests.support.frontend import Frontend, sentence
@@ -145,7 +144,7 @@ def test_wherever_the_pause_ends_what_idle_work_has_gained_is_kept(rig):
             del frontend.history[:2]
             take_turn(engine, frontend, number)
         engine.save()
-        engine.scheduler.idle_pace = Pace(0, 64, 64)
+        engine.context.step_size = 64
         is_unfinished = all(engine.idle_step() for _ in range(idle_steps))
         del frontend.history[:2]
         usage = engine.complete(frontend.send(sentence("last"))).usage
