@@ -152,18 +152,6 @@ class TestInOneTavern:
         sent = prompt_of(relay.asked[-1].body)
         assert [sent] in map(told_prompts, relay.told)
 
-    def test_letters_are_told_seldom_and_still_fire_lore(self, tavern, relay):
-        set_up(tavern, relay, "text-llamacpp", ["Nell"], context=2048)
-        type_until_told(tavern, relay, "Along the river, ")
-        before = len(relay.told)
-
-        tavern.type("and slowly on ", 0.15)
-        assert len(relay.told) <= before + 1
-        told = type_until_told(tavern, relay, "to Quince")
-
-        assert sentence(2, 30) in told[0]
-        tavern.page.fill("#send_textarea", "")
-
     @pytest.mark.parametrize("mode", ["text-koboldcpp", "chat-custom"])
     def test_unsent_text_reaches_no_log_and_no_file(self, tavern, relay, server, mode):
         set_up(tavern, relay, mode, [f"Gale {mode}"])

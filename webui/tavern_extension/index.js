@@ -5,10 +5,8 @@ import { is_group_generating } from '../../../group-chats.js';
 import { connection } from './connection.js';
 import { nextRequests, retyped } from './next-request.js';
 
-// Assembling the prompt at every letter would keep a slow machine from doing anything else.
+// Telling every letter would keep a slow machine from doing anything else.
 const INTERVAL_MS = 600;
-// A few more letters cost Send next to nothing, and reading them now would break healing off.
-const LETTERS_MS = 4000;
 const RETRY_MS = 100;
 const CHANGES = [
     events.APP_READY,
@@ -32,8 +30,7 @@ let timer = null;
 let isRunning = false;
 let isOutdated = false;
 let startedAt = 0;
-// The requests that were told last, with the text that they hold and the time.
-let told = null;
+let lastTold = '';
 // The last requests by speaker, with their server and the text that they were made for.
 let known = null;
 let hasForcedLore = false;
@@ -88,17 +85,11 @@ async function tell(server, changesAtStart) {
     }
     known = { server, typed, bySpeaker };
     const requests = [...bySpeaker.values()].map(request => retyped(request, typed, textarea.value));
-    const isSame = others => JSON.stringify(others) === JSON.stringify(requests);
-    if (isSame(told?.requests)) {
-        return;
+    const text = JSON.stringify(requests);
+    if (text !== lastTold) {
+        lastTold = text;
+        await server.tell(requests);
     }
-    const isRecent = told && performance.now() - told.at < LETTERS_MS;
-    if (isRecent && isSame(told.requests.map(request => retyped(request, told.typed, textarea.value)))) {
-        isOutdated = true;
-        return;
-    }
-    told = { requests, typed: textarea.value, at: performance.now() };
-    await server.tell(requests);
 }
 
 // SillyTavern now knows the speaker, and has yet to save the chat and assemble the prompt.
@@ -123,7 +114,7 @@ textarea.addEventListener('input', scheduleForTyping);
 for (const event of CHANGES) {
     eventSource.on(event, () => {
         changes++;
-        [known, told, isResting] = [null, null, false];
+        [known, lastTold, isResting] = [null, '', false];
         schedule(0);
     });
 }
