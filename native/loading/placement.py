@@ -75,8 +75,12 @@ def _most(excess: Callable[[int], int], least: int, most: int) -> int:
         return most
     if excess(least) > 0:
         return least
-    while most - least > 1:
-        guess = least + (most - least) * -excess(least) // (excess(most) - excess(least))
+    spans = [math.inf, math.inf]
+    while (span := most - least) > 1:
+        guess = least + span * -excess(least) // (excess(most) - excess(least))
+        # Where two GPUs grow at different rates, a straight line would only creep nearer.
+        guess = least + span // 2 if 2 * span > spans[-2] else guess
+        spans.append(span)
         guess = min(most - 1, max(least + 1, guess))
         least, most = (guess, most) if excess(guess) <= 0 else (least, guess)
     return least

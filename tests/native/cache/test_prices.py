@@ -111,7 +111,7 @@ def test_it_evaluates_what_is_slower_to_read(rig, tmp_path, byte_seconds, evalua
 
 def test_where_a_step_is_dear_a_splice_takes_few(rig, monkeypatch):
     def steps(prices):
-        engine = rig(layers=1, cache=SPLICE)
+        engine = rig(layers=1, cache=SPLICE, ctx_size=4096)
         engine.set_prices(**prices)
         short = [line(("short", number), 70) for number in range(4)]
         engine.complete([token for text in short for token in text] + chat("a", 16))
@@ -119,7 +119,7 @@ def test_where_a_step_is_dear_a_splice_takes_few(rig, monkeypatch):
         mixed = [token for text in short for token in line(text, 40) + text]
         reply = engine.complete(mixed + line("last", 40) + chat("a", 16), 3)
         assert reply.usage.moved_tokens > 1500 and distance_from_cold(reply, engine) < NOISE
-        return sum(size < 512 for size in taken) - 1
+        return sum(size < 512 for size in taken)
 
     assert (steps(GPU_PRICES), steps(UPLOADS)) == (6, 2)
 
