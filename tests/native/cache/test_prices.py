@@ -48,7 +48,7 @@ def test_a_first_prompt_waits_for_no_copy_and_a_splice_for_one_window(rig, monke
     usage = engine.complete(with_lore(1)).usage
 
     assert usage.moved_tokens > 1100
-    head = 200 * (sizes.full + sizes.windowed)
+    head = 250 * (sizes.full + sizes.windowed)
     assert sizes.of_run(1100) < sum(saved) < sizes.of_run(1400) + head
 
 

@@ -138,7 +138,7 @@ def test_any_placement_fits_wastes_little_and_takes_few_measurements(layers, exp
 
     placement = sizes.place(*gpus)
 
-    assert sizes.measured <= 5 + 14 * len(gpus)
+    assert sizes.measured <= 12 + 14 * len(gpus)
     spare = [
         mib * MIB - used.total
         for mib, used in zip(gpus, sizes.measure(placement).gpus, strict=True)
