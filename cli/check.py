@@ -97,8 +97,8 @@ def _sum_up(probed: Probed | None) -> tuple[str, bool]:
     print(f"Answers: {said['passed']} right of {said['passed'] + said['failed']} that count.")
     if probed.drift is not None:
         print(
-            f"Drift: {probed.drift:.3f} above the noise of {probed.noise:.3f}, as a mean KL "
-            f"divergence. Up to {HIGH_DRIFT} is good."
+            f"Drift: {probed.drift:.3f} above the noise of {probed.noise:.3f}. That is how far "
+            f"replies from moved text are from a full read, and up to {HIGH_DRIFT} is good."
         )
     if spliced := [outcome for outcome in probed.outcomes if outcome.moved_tokens]:
         speed = sum(o.cold_seconds for o in spliced) / sum(o.spliced_seconds for o in spliced)

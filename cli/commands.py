@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import ssl
 import sys
 import urllib.error
 import urllib.request
@@ -72,12 +73,15 @@ def export_card(config: Config, options: argparse.Namespace) -> int:
 
 
 def show_last_prompt(config: Config, _: argparse.Namespace) -> int:
-    url = f"http://{'[::1]' if ':' in config.host else '127.0.0.1'}:{config.port}{LAST_PROMPT_PATH}"
+    host = "[::1]" if ":" in config.host else "127.0.0.1"
+    url = f"{'https' if config.ssl_cert_file else 'http'}://{host}:{config.port}{LAST_PROMPT_PATH}"
+    # The certificate is made out to the name by which other machines know this one.
+    context = ssl.create_default_context()
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
     request = urllib.request.Request(url, headers={"X-API-Key": next(iter(config.keys), "")})
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=30
-        ) as answer:
+        with urllib.request.build_opener(*handlers).open(request, timeout=30) as answer:
             print(json.load(answer)["prompt"], end="")
     except urllib.error.HTTPError as error:
         raise StartupError(

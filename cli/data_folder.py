@@ -1,13 +1,10 @@
 """Claims the data folder, whose disk cache and chats only one Tapster may write."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-
-log = logging.getLogger(__name__)
 
 _LOCK_NAME = "tapster.lock"
 
@@ -19,6 +16,8 @@ def is_claimed(folder: Path) -> bool:
                 pass
     except Timeout:
         return True
+    except OSError:
+        return False
     return False
 
 
@@ -35,8 +34,6 @@ def claim(folder: Path) -> Iterator[str | None]:
         )
     except OSError as error:
         problem = f"{folder} cannot be written ({error.strerror}). Choose a writable --data-dir."
-    if problem:
-        log.warning("%s Until then the disk cache and the chat page's chats are off.", problem)
     try:
         yield problem
     finally:

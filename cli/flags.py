@@ -28,11 +28,37 @@ _MEANS_DEFAULT = {
     "rope_freq_base": ("0", "0.0"),
     "rope_freq_scale": ("0", "0.0"),
 }
+_INTRODUCTION = """\
+A local LLM server that reads only what changed in a chat.
+
+examples:
+  tapster --launch                   start with your last model, and open the page
+  tapster model.gguf -c 16384        run this file, with 16,384 tokens of context
+  tapster OWNER/REPO:Q4_K_M          download a model from Hugging Face, and run it
+  tapster settings.kcpps             start as KoboldCpp would
+  tapster model.gguf --dry-run       see what would fit, without loading it
+
+the ten flags that most people need:
+  --launch               open the page, where you can choose and download models
+  --model MODEL          the model to run
+  --models-dir FOLDER    a folder whose models the page lists
+  --ctx-size N           how many tokens the model can read at once
+  --gpu-layers N         how much of the model goes on the GPU
+  --dry-run              print what would fit, and exit
+  --port N               the port, which is 5001 unless you set it
+  --host ADDRESS         0.0.0.0 lets other machines in
+  --api-key KEY          the key that they must then send
+  --config FILE          read all of these from a file
+
+All flags follow, with their defaults in brackets.
+"""
 _SERVER_FLAGS = (
     ("--host", "ADDRESS", "where to listen (127.0.0.1); any but loopback needs a key"),
     ("--port", "N", "the port (5001)"),
     ("--api-key", "KEY", "require this key on every route but /health"),
     ("--data-dir", "FOLDER", "where characters, converted models and the disk cache are kept"),
+    ("--ssl-cert-file", "FILE", "serve HTTPS with this PEM certificate"),
+    ("--ssl-key-file", "FILE", "its private key, if that is not in the same file"),
 )
 # The other spellings are llama-server's.
 _MODEL_FLAGS = (
@@ -122,8 +148,9 @@ def _parser() -> argparse.ArgumentParser:
         "tapster",
         usage="tapster [MODEL] [--config FILE] [options]\n"
         "       tapster check [MODEL] [--report] [--config FILE] [options]\n"
-        "       tapster import|list|export|last-prompt|install-extension [--help]",
-        description="A local LLM server that evaluates only what changed in a chat.",
+        "       tapster import|export|backup|list|last-prompt|install-extension [--help]",
+        description=_INTRODUCTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="The flags of llama-server and KoboldCpp work too; see docs/connecting.md.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
@@ -154,6 +181,17 @@ def _parser() -> argparse.ArgumentParser:
         for names, metavar, text in flags:
             group.add_argument(*names.split(), metavar=metavar, help=text)
     switch = argparse.BooleanOptionalAction
+    server.add_argument("--launch", action="store_true", help="open the page in your browser")
+    server.add_argument(
+        "--models-dir", action="append", metavar="FOLDER", help="list its models on the page"
+    )
+    model.add_argument(
+        "--override-kv",
+        action="extend",
+        type=lambda rules: rules.split(","),
+        metavar="KEY=TYPE:VALUE,...",
+        help="use these in place of the keys in the model's file",
+    )
     server.add_argument("--no-api-key", action="store_true", help="serve the network with no key")
     server.add_argument(
         "--show-prompts", action=switch, help="list prompts on the status page (off)"

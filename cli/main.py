@@ -6,7 +6,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,11 +18,14 @@ from tapster.cli.clearing import clear_cache
 from tapster.cli.flags import read_flags
 from tapster.cli.log_file import LINE
 from tapster.cli.server import serve
+from tapster.cli.starting import plan_start
 from tapster.native.errors import StartupError
 from tapster.proxy import progress
 from tapster.proxy.config import Config, load_config
 from tapster.proxy.models.finding import is_downloading
 from tapster.proxy.models.local import LocalSource
+from tapster.proxy.remembered import Remembered
+from tapster.proxy.serving.problems import Problems
 
 _INTERRUPTED = 130
 _COMMANDS = {
@@ -66,18 +69,27 @@ def _run_command(name: str, arguments: Sequence[str]) -> int:
     return _COMMANDS[name][0](load_config(options.config, flags), options)
 
 
+def _with_remembered_model(config: Config, remembered: Remembered) -> Config:
+    if last := plan_start(config, remembered).remembered_model:
+        first = config.models[0].model_copy(update={"model": str(last)})
+        return config.model_copy(update={"models": (first,)})
+    return config
+
+
 def _dry_run(config: Config) -> None:
-    for entry in config.models:
+    remembered = Remembered(config.data_dir)
+    for entry in _with_remembered_model(config, remembered).models:
         if entry.backend:
             print(f"{', '.join(entry.backend)}: another server runs this model.")
         else:
-            source = LocalSource(entry, config, cache_folder=None)
+            source = LocalSource(entry, config, None, remembered.choices_for)
             fit = asyncio.run(source.dry_run())
             print(source.names[0], *fit.lines(), *filter(None, [fit.warning]), sep="\n  ")
 
 
-def _run_model(arguments: Sequence[str], *, checks: bool) -> int:
+def _run_model(arguments: Sequence[str], *, checks: bool, is_program: bool) -> int:
     logging.basicConfig(format=LINE, datefmt="%H:%M:%S")
+    logging.getLogger().addHandler(problems := Problems())
     flags = read_flags(arguments)
     usual = logging.WARNING if checks else logging.INFO
     # A check has a report of its own, but its downloads must not be silent.
@@ -87,11 +99,16 @@ def _run_model(arguments: Sequence[str], *, checks: bool) -> int:
     clears, is_dry = flags.pop("clear_cache", False), flags.pop("dry_run", False)
     if (with_report := flags.pop("report", False)) and not checks:
         raise StartupError("--report goes with the check: tapster check MODEL --report")
-    config = load_config(flags.pop("config", None), flags)
+    config = load_config(
+        flags.pop("config", None), flags | {"launch": True} if is_program else flags
+    )
     if checks:
+        config = _with_remembered_model(config, Remembered(config.data_dir))
         return check(config, with_report=with_report)
-    action = clear_cache if clears else _dry_run if is_dry else serve
-    action(config)
+    if clears or is_dry:
+        (clear_cache if clears else _dry_run)(config)
+    else:
+        serve(config, problems, is_program=is_program)
     _abandon_download(0)
     return 0
 
@@ -105,7 +122,10 @@ def _abandon_download(code: int) -> None:
         os._exit(code)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(
+    arguments: Sequence[str] | None = None, tell: Callable[[str], object] | None = None
+) -> int:
+    """`tell` is how the program, which has no terminal, shows why it has stopped."""
     words = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name in another alphabet must not fail a command that has worked.
@@ -114,9 +134,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if words and words[0] in _COMMANDS:
             return _run_command(words[0], words[1:])
         checks = list(words[:1]) == ["check"]
-        return _run_model(words[1:] if checks else words, checks=checks)
+        return _run_model(words[1:] if checks else words, checks=checks, is_program=bool(tell))
     except StartupError as error:
         print(f"tapster: {error}", file=sys.stderr)
+        if tell:
+            tell(str(error))
         return 1
     except KeyboardInterrupt:
         _abandon_download(_INTERRUPTED)

@@ -104,14 +104,14 @@ async def report(service: Service, self_check: str) -> str:
         exact, auto = [await _play(service, name, turns, mode) for mode in ("exact", "auto")]
         rows.append(_row(name, exact, auto))
     async with service.models.using() as model:
-        status, name = await model.status(), model.info.name
-    assert status.fit
+        status, name, fit = await model.status(), model.info.name, model.info.fit
+    assert fit
     facts = {
         "Tapster": f"{metadata.version('tapster')}, with llama.cpp {pinned.RELEASE}",
         "System": f"{platform.system()} {platform.release()}, {platform.machine()}",
-        "Machine": status.fit.machine,
+        "Machine": fit.machine,
         "Model": name,
-        "Placement": re.sub(r"(RPC\d+) \(.*?\)", r"\1", "<br>".join(status.fit.lines())),
+        "Placement": re.sub(r"(RPC\d+) \(.*?\)", r"\1", "<br>".join(fit.lines())),
         "Measured speeds": dict(status.facts)["Measured speeds"],
         "Self-check": self_check,
     }

@@ -39,6 +39,7 @@ class ModelInfo:
     sees_pictures: bool = False
     # Each LoRA adapter's name and configured scale.
     adapters: tuple[tuple[str, float], ...] = ()
+    fit: Fit | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,6 @@ class Status:
     # Why the probe will not finish, if so.
     probe_failure: str | None = None
     idle_tokens: int = 0
-    fit: Fit | None = None
 
 
 @dataclass(frozen=True)

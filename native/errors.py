@@ -8,6 +8,10 @@ SHUTTING_DOWN = "Tapster is shutting down."
 
 
 class TapsterError(Exception):
+    is_logged = False
+    # Another server's words may quote the prompt, and so stay out of the log.
+    quotes_backend = False
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Errors cross from the engine's process, and their constructors differ.
         return type(self).__new__, (type(self), *self.args), self.__dict__
@@ -52,6 +56,8 @@ class RestoreFailed(EngineError):
 class BackendError(TapsterError):
     """Another server, which runs the model, failed or broke its protocol."""
 
+    quotes_backend = True
+
 
 class Unavailable(TapsterError):
     """The request may succeed later."""
@@ -76,7 +82,7 @@ class PromptTooLong(RequestError):
         super().__init__(
             f"{what} has {'about ' if is_estimate else ''}{tokens} tokens, which leaves no room "
             f"for a reply in a context of {context}. Lower the context size in your frontend, or "
-            "restart Tapster with a larger --ctx-size."
+            "raise Tapster's under Models or with --ctx-size."
         )
         self.tokens = tokens
         self.context = context

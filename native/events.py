@@ -78,6 +78,8 @@ class Usage:
     prompt_seconds: float = 0
     cache_seconds: float = 0
     reply_seconds: float = 0
+    # What the cached tokens would have taken at this machine's measured speed, less their copying.
+    saved_seconds: float = 0
 
     @property
     def cached_tokens(self) -> int:

@@ -56,6 +56,23 @@ class Fit:
     cache_ram: int
     # The processor, its threads and the RAM.
     machine: str
+    ram_free_bytes: int
+    # With the memory of GPUs that share it.
+    ram_needed_bytes: int
+
+    @property
+    def exceeds_ram(self) -> bool:
+        return self.ram_needed_bytes > self.ram_free_bytes
+
+    @property
+    def layers_in_ram(self) -> int:
+        return self.total_layers - sum(self.placement.layers)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of it is in the fastest memory that the machine has."""
+        is_split = self.gpu_names and (self.layers_in_ram or self.placement.cpu_experts)
+        return not (is_split or self.exceeds_ram or self.warning)
 
     def lines(self) -> list[str]:
         placement = self.placement

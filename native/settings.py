@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from tapster.native import key_overrides
 from tapster.native.adapters import AdapterFile
 from tapster.native.request import CacheMode
 
@@ -131,6 +132,9 @@ class ModelSettings(Settings):
         tuple[Annotated[str, AfterValidator(_checked_override)], ...],
         BeforeValidator(_as_overrides),
     ] = ()
+    override_kv: Annotated[
+        tuple[Annotated[str, AfterValidator(key_overrides.checked)], ...], BeforeValidator(as_list)
+    ] = ()
     mmap: bool = True
     mlock: bool = False
     batch_size: TokenCount | None = None
@@ -214,3 +218,5 @@ class EngineSpec:
     tokenizer: TokenizerFile | None = None
     adapters: tuple[AdapterFile, ...] = ()
     projector: ProjectorFile | None = None
+    # In place of what is free now, for a model that will take another's place.
+    ram_free_bytes: int | None = None

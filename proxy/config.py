@@ -27,6 +27,11 @@ def _as_names(value: Any) -> Any:
     return [tidy for name in names if (tidy := name.strip().lower().rstrip("/"))]
 
 
+def _as_paths(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if str(item).strip()]
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_names)]
 
 
@@ -103,6 +108,19 @@ class ModelEntry(ModelSettings):
     backend_timeout: Positive = 600
 
 
+_OF_THE_MACHINE = {
+    *("threads", "threads_batch", "device", "split_mode", "main_gpu", "tensor_split", "repack"),
+    *("gpu_memory", "fit_target", "rpc_servers", "mmap", "mlock", "flash_attn", "unload_after"),
+}
+
+
+def _carried_over(entry: ModelEntry) -> ModelEntry:
+    """What is set beside a model's name is that model's own, unless it describes the machine."""
+    keys = _OF_THE_MACHINE if entry.model or entry.backend else entry.model_fields_set
+    keys = keys & entry.model_fields_set - {"model"}
+    return ModelEntry(**{key: getattr(entry, key) for key in keys})
+
+
 class Config(Settings):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 5001
@@ -111,7 +129,11 @@ class Config(Settings):
     no_api_key: bool = False
     allowed_hosts: Names = ()
     allowed_origins: Names = ()
+    ssl_cert_file: Path | None = None
+    ssl_key_file: Path | None = None
     show_prompts: bool = False
+    launch: bool = False
+    models_dir: Annotated[tuple[str, ...], BeforeValidator(_as_paths)] = ()
     data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("tapster", False))
     llama_build: Annotated[Literal["auto", "cuda", "vulkan", "metal", "cpu", "source"], Word] = (
         "auto"
@@ -125,6 +147,7 @@ class Config(Settings):
     pooling: Annotated[Pooling, Word] | None = None
     cache: CacheSettings = CacheSettings()
     models: tuple[ModelEntry, ...] = ()
+    _for_chosen: ModelEntry | None = None
 
     @field_validator("allowed_origins")
     @classmethod
@@ -147,6 +170,17 @@ class Config(Settings):
     @property
     def keys(self) -> tuple[str, ...]:
         return (self.api_key, *self.api_keys) if self.api_key else self.api_keys
+
+    @property
+    def for_chosen(self) -> ModelEntry:
+        """The flags and keys that hold for a model which is chosen on the page."""
+        return self._for_chosen or _carried_over(self.models[0])
+
+    def without_models(self) -> "Config":
+        """For a start at which the owner chooses. The first's settings go to that choice."""
+        config = self.model_copy(update={"models": ()})
+        config._for_chosen = _carried_over(self.models[0].model_copy(update={"model": None}))
+        return config
 
     @property
     def cache_folder(self) -> Path:
@@ -245,9 +279,11 @@ def _relative_to(config: Config, folder: Path) -> Config:
 
     models = tuple(map(moved, config.models))
     data_dir = folder / config.data_dir.expanduser()
-    llama_dir = config.llama_dir and folder / config.llama_dir.expanduser()
+    paths = {key: getattr(config, key) for key in ("llama_dir", "ssl_cert_file", "ssl_key_file")}
+    models_dir = tuple(str(folder / os.path.expanduser(path)) for path in config.models_dir)
     return config.model_copy(
-        update={"models": models, "data_dir": data_dir, "llama_dir": llama_dir}
+        update={"models": models, "data_dir": data_dir, "models_dir": models_dir}
+        | {key: folder / path.expanduser() for key, path in paths.items() if path}
         | beside(config, "embedding_model", "reranker_model")
     )
 

@@ -5,7 +5,6 @@ import hashlib
 import logging
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ import httpx2
 from filelock import FileLock
 
 from tapster.native.errors import UNEXPLAINED, StartupError
+from tapster.proxy import progress
 from tapster.proxy.progress import progress_bar, reporting
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def only_writer(lock_file: Path, work: str) -> Iterator[None]:
 
 def unreachable(url: str, error: Exception) -> Unreachable:
     """`error` is the HTTP client's."""
-    remedy = "Check your connection and start again."
+    remedy = "Check your connection and try again."
     if "certificate" in str(error).lower():
         remedy = (
             "If a proxy or an antivirus inspects HTTPS here, add its certificate to the system's, "
@@ -80,7 +80,7 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise DownloadFailed(
             f"{purpose} needs {needed / 10**6:,.0f} MB in {folder}, where {free / 10**6:,.0f} MB "
-            "are free. Free some space and start again."
+            "are free. Free some space and try again."
         )
 
 
@@ -94,7 +94,7 @@ def download(remote: RemoteFile, file: Path) -> None:
             return
         _fetch(remote, file)
     except OSError as error:
-        remedy = "Free some space and start again." if error.errno == errno.ENOSPC else UNEXPLAINED
+        remedy = "Free some space and try again." if error.errno == errno.ENOSPC else UNEXPLAINED
         raise DownloadFailed(f"{file} cannot be written: {error.strerror}. {remedy}") from error
     except DownloadFailed:
         if not file.stat().st_size:
@@ -139,7 +139,7 @@ def _fetch(remote: RemoteFile, file: Path) -> None:
                 raise _explain(remote, failure, has_begun) from failure
             if pause:
                 log.warning("The download broke off, and is tried again in %g s.", pause)
-                time.sleep(pause)
+                progress.pause(pause)
 
 
 def _may_pass(failure: Exception, has_begun: bool) -> bool:
@@ -156,7 +156,7 @@ def _explain(remote: RemoteFile, failure: Exception, has_begun: bool) -> Downloa
         return unreachable(remote.url, failure)
     return Unreachable(
         f"The download of {remote.url} keeps breaking off ({failure}). Check your connection and "
-        "start again. It goes on where it stopped."
+        "try again. It goes on where it stopped."
     )
 
 

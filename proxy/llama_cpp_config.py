@@ -33,7 +33,11 @@ def _among(names: dict[int, Any]) -> Callable[[Any], Any]:
     return lambda value: names.get(forms.integer(value), value)
 
 
-_SERVER_KEYS = ("host", "port", "api_key")
+_SERVER_KEYS = {
+    **{key: key for key in ("host", "port", "api_key")},
+    "ssl_certfile": "ssl_cert_file",
+    "ssl_keyfile": "ssl_key_file",
+}
 _MODEL_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     **{
         key: (key, _as_is)
@@ -50,6 +54,7 @@ _MODEL_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
         )
     },
     "yarn_ext_factor": ("yarn_ext_factor", lambda v: None if forms.number(v) < 0 else v),
+    "kv_overrides": ("override_kv", _as_is),
     "lora_path": ("lora", _as_is),
     "clip_model_path": ("mmproj", _as_is),
     "model_alias": ("alias", _as_is),
@@ -78,8 +83,8 @@ _AS_TAPSTER_IS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("vocab_only", "numa"), (False,)),
     "seed": (-1, "-1", 2**32 - 1),
 }
-# Going on without these would give other answers, or serve in the clear.
-_FATAL = ("lora_base", "kv_overrides", "ssl_keyfile", "ssl_certfile")
+# Going on without these would give other answers.
+_FATAL = ("lora_base",)
 
 
 def translate(text: str, path: Path) -> Json:
@@ -89,7 +94,7 @@ def translate(text: str, path: Path) -> Json:
         models = [
             _model(_tidy(entry), ignored) for entry in forms.listed(top.pop("models", [])) if entry
         ]
-        table = {"port": 8000, **{key: top.pop(key) for key in _SERVER_KEYS if key in top}}
+        table = {"port": 8000} | {own: top.pop(k) for k, own in _SERVER_KEYS.items() if k in top}
         _note_ignored(top, ignored)
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not a usable llama-cpp-python config: {error}.") from error

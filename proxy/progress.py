@@ -1,4 +1,4 @@
-"""Keeps the terminal from falling silent during long work."""
+"""Keeps the terminal and the page from falling silent during long work."""
 
 import logging
 import sys
@@ -6,11 +6,42 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
+
+from tapster.native.errors import StartupError
 
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 10.0
+
+
+class Stopped(StartupError):
+    pass
+
+
+@dataclass
+class Watch:
+    """What a thread's long work is doing, and a way to stop it."""
+
+    work: str = ""
+    share: float | None = None
+    stop: threading.Event = field(default_factory=threading.Event)
+
+
+watch = ContextVar[Watch | None]("watch", default=None)
+
+
+def pause(seconds: float = 0) -> None:
+    """Raises `Stopped` as soon as the work's watcher asks for that."""
+    if (watch.get() or Watch()).stop.wait(seconds):
+        raise Stopped("It was stopped.")
+
+
+def _tell(work: str, share: float | None = None) -> None:
+    if watcher := watch.get():
+        watcher.work, watcher.share = work, share
 
 
 @contextmanager
@@ -31,6 +62,7 @@ def _repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
 def reporting(work: str, state: Callable[[], str] = lambda: "") -> AbstractContextManager[None]:
     """Logs a line now and then for as long as the block runs. Short work logs nothing."""
     began = time.monotonic()
+    _tell(work)
 
     def report() -> None:
         done = f"{text} after " if (text := state()) else ""
@@ -51,6 +83,9 @@ def progress_bar(work: str, unit: str) -> Iterator[Callable[[int, int], None]]:
     def show(done: int, total: int) -> None:
         nonlocal bar, share
         share = f"{100 * done // max(total, done, 1)}%"
+        _tell(work, done / max(total, done, 1))
+        if unit == "B":
+            pause()
         if sys.stderr.isatty():
             if bar is None:
                 lines.close()

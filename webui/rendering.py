@@ -14,6 +14,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response, Strea
 from tapster.presets.building.macros import expand
 from tapster.presets.files.roster import Profile
 from tapster.presets.managing.exporting import Export
+from tapster.proxy.serving.history import in_time_words
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -65,6 +66,8 @@ _TEMPLATES.filters |= {
         layout
     ),
     "count": "{:,}".format,
+    "size": lambda n: f"{n / 10**9:.1f} GB" if n >= 10**9 else f"{n / 10**6:.0f} MB",
+    "duration": in_time_words,
 }
 
 

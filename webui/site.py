@@ -1,6 +1,5 @@
 """Puts the page's parts together."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from starlette.requests import Request
@@ -12,18 +11,23 @@ from tapster.proxy.serving.service import Service
 from tapster.webui.chats.database import Database
 from tapster.webui.chats.room import Rooms
 from tapster.webui.chats.store import ChatStore
+from tapster.webui.controls import Controls
+from tapster.webui.pages.access import AccessPages
 from tapster.webui.pages.base import Pages
 from tapster.webui.pages.character_form import CharacterFormPages
 from tapster.webui.pages.characters import CharacterPages
 from tapster.webui.pages.chat_settings import ChatSettingsPages
 from tapster.webui.pages.chats import ChatPages
 from tapster.webui.pages.gallery import GalleryPages
+from tapster.webui.pages.hub import HubPages
 from tapster.webui.pages.imports import ImportPages
 from tapster.webui.pages.library import LibraryPages
 from tapster.webui.pages.lorebooks import LorebookPages
 from tapster.webui.pages.messages import MessagePages
+from tapster.webui.pages.model_settings import ModelSettingsPages
+from tapster.webui.pages.models import ModelPages
 from tapster.webui.pages.personas import PersonaPages
-from tapster.webui.pages.signing import signing_routes
+from tapster.webui.pages.signing import SigningPages
 from tapster.webui.pages.socket import SocketPages
 from tapster.webui.pages.status import StatusPages
 from tapster.webui.rendering import HEADERS
@@ -41,6 +45,11 @@ _PARTS: tuple[type[Pages], ...] = (
     MessagePages,
     SocketPages,
     StatusPages,
+    AccessPages,
+    SigningPages,
+    ModelPages,
+    ModelSettingsPages,
+    HubPages,
 )
 # Stated here, since Windows takes these from its registry, where they are often wrong.
 _TYPES = {
@@ -61,18 +70,18 @@ async def _static(request: Request) -> Response:
 
 
 class Site:
-    def __init__(self, service: Service, folder_problem: str | None = None) -> None:
-        self._service = service
+    def __init__(
+        self, service: Service, controls: Controls, folder_problem: str | None = None
+    ) -> None:
+        self._service, self._controls = service, controls
         self._database = Database(service.library.folder, folder_problem)
         self._store = ChatStore(self._database)
         self._rooms = Rooms(self._store, service)
 
-    def routes(self, opens_page: Callable[[bytes], bool], token: str) -> list[BaseRoute]:
-        """A browser that gives a key which `opens_page` gets `token` as its cookie."""
-        parts = (part(self._service, self._store, self._rooms) for part in _PARTS)
+    def routes(self) -> list[BaseRoute]:
+        parts = (part(self._service, self._store, self._rooms, self._controls) for part in _PARTS)
         return [
             *(route for part in parts for route in part.routes()),
-            *signing_routes(opens_page, token),
             Route("/ui/static/{name}", _static),
         ]
 

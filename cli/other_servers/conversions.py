@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from tapster.native.key_overrides import ARCHITECTURE
 from tapster.presets.families.chat_formats import named
 from tapster.presets.settings import forms
 from tapster.presets.settings.forms import Json
@@ -129,6 +130,12 @@ def _speculation_types(value: Any) -> Json:
     return {"speculate": "mtp" if "draft-mtp" in kinds else "off" if kinds == {"none"} else "on"}
 
 
+def _certificate(value: Any) -> Json:
+    if not (isinstance(value, list) and len(value) == 2):
+        raise ValueError("must name two files, the certificate and its key")
+    return dict(zip(("ssl_cert_file", "ssl_key_file"), value, strict=True))
+
+
 CONVERSIONS: dict[str, Callable[[Any], Json]] = {
     "model_or_url": _model_or_url,
     "embedding_model_or_url": lambda value: {"embedding_model": _model_or_url(value)["model"]},
@@ -169,6 +176,11 @@ CONVERSIONS: dict[str, Callable[[Any], Json]] = {
     "cpu_only": lambda _: {"llama_build": "cpu", "device": "none"},
     "no_kv_offload": lambda _: {"kv_offload": False},
     "rope": _rope,
+    "certificate": _certificate,
+    "key_overrides": lambda value: {"override_kv": forms.text(value).split(",")},
+    "experts_used": lambda value: {
+        "override_kv": [f"{ARCHITECTURE}.expert_used_count=int:{forms.integer(value)}"]
+    },
     "mtp": lambda _: {"speculate": "mtp"},
     "speculation_types": _speculation_types,
 }

@@ -12,8 +12,11 @@ from tapster.presets.settings import forms
 from tapster.presets.settings.forms import Json
 
 # Keys that are flags of Tapster's own. `model` may also hold a list or an address.
-_OWN = ("host", "port", "threads", "device", "lora")
-_PATHS = ("model", "chat_template_file", "lora", "mmproj", "embedding_model")
+_OWN = ("host", "port", "threads", "device", "lora", "launch")
+_PATHS = (
+    *("model", "chat_template_file", "lora", "mmproj", "embedding_model", "model_draft"),
+    *("ssl_cert_file", "ssl_key_file", "models_dir"),
+)
 # Zero is a real choice for these, and for every other key it means that it is not set.
 _ZERO_COUNTS = ("--gpulayers",)
 # The launcher's notes to itself.

@@ -58,8 +58,10 @@ def _converted(name: str, flag: OtherFlag, value: Any) -> Json:
 
 
 def merged(earlier: Json, later: Json) -> Json:
-    """The later value wins, but the two tables add up, and so do the lists of request settings."""
+    """The later value wins, but tables, overrides and lists of request settings add up."""
     flags = earlier | later
+    if "override_kv" in earlier.keys() & later.keys():
+        flags["override_kv"] = [*earlier["override_kv"], *later["override_kv"]]
     for table in {"defaults", "environment"} & earlier.keys() & later.keys():
         flags[table] = earlier[table] | later[table]
         for name in earlier[table].keys() & later[table].keys():

@@ -20,6 +20,7 @@ from tapster.native.cache.pools.pool import Pool
 from tapster.native.cache.pools.spacing import REPLY_STEP
 from tapster.native.cache.store import Store
 from tapster.native.errors import RestoreFailed
+from tapster.native.meters import Price
 
 # Each planned run, with the entry that holds its cells.
 Runs = list[tuple[Run, Entry]]
@@ -73,6 +74,7 @@ class Cache:
             (max(run.target, plan.exact), run.end) for run in plan.runs if run.end > plan.exact
         )
         lease.no_splice_reason = plan.no_splice_reason
+        lease.token_seconds = (self.pool.context.meters.step.price or Price()).unit
         return lease
 
     def _plan(

@@ -45,6 +45,8 @@ class Lease:
         self.exact_tokens = self.moved_tokens = self.evaluated_tokens = 0
         self.moved_spans: tuple[tuple[int, int], ...] = ()
         self.no_splice_reason: str | None = None
+        # What evaluating a token takes, once that has been measured.
+        self.token_seconds = 0.0
         # The chat's last version, and what has changed since.
         self.previous: Entry | None = None
         self.changes: tuple[Change, ...] = ()

@@ -39,5 +39,5 @@ class Budget:
 
     @property
     def summary(self) -> str:
-        text = f"{self.spent_tokens:,} tokens, for {self.asked_tokens:,} in prompts"
-        return text + "; on battery, it only heals" * self.spares_battery
+        text = f"{self.spent_tokens:,} tokens"
+        return text + "; on battery, it reads only what keeps replies right" * self.spares_battery

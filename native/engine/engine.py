@@ -89,6 +89,7 @@ class Engine:
             wants_probe=can_be_probed and spec.cache.mode == "auto",
             sees_pictures=loaded.cache.pool.gallery is not None,
             adapters=tuple((file.name, file.scale) for file in spec.adapters),
+            fit=loaded.fit,
         )
 
     def _run(self, spec: EngineSpec, report: ReportProgress, loading: Future[Loaded]) -> None:
@@ -107,11 +108,11 @@ class Engine:
         speculator, budget, audit = self._scheduler.speculator, self._scheduler.budget, self._audit
         facts = (
             ("Layers on the GPU", f"{sum(self._fit.placement.layers)} of {self._fit.total_layers}"),
+            ("The model's RAM", f"{psutil.Process().memory_info().rss // MIB:,} MiB"),
             ("Measured speeds", describe(self._cache.pool.timed_costs)),
-            ("Speculation", speculator.summary if speculator else "off"),
-            ("Engine memory", f"{psutil.Process().memory_info().rss // MIB:,} MiB"),
-            ("Drift", audit.summary),
-            ("Evaluated in idle time", budget.summary),
+            ("Drafting tokens", speculator.summary if speculator else "off"),
+            ("Replies from moved text", audit.summary),
+            ("Read while waiting for you", budget.summary),
         )
         chats = tuple(
             CachedChat(len(entry.tokens), entry.exact, tier.name)
@@ -119,9 +120,7 @@ class Engine:
             if entry.is_current
         )
         failure = self._upkeep.prober.failure
-        return Status(
-            facts, chats, audit.drift, audit.probed, failure, budget.spent_tokens, self._fit
-        )
+        return Status(facts, chats, audit.drift, audit.probed, failure, budget.spent_tokens)
 
     def _has_mail(self) -> bool:
         return not self._inbox.empty()

@@ -251,6 +251,7 @@ class Job:
         if self.lease is None or self._admitted is None:
             return Usage(len(self.prompt.tokens), queue_seconds=now - self._queued)
         prompt_done = self._prompt_done or now
+        spared = (self.lease.exact_tokens + self.lease.moved_tokens) * self.lease.token_seconds
         return Usage(
             prompt_tokens=len(self.prompt.tokens),
             reply_tokens=self.reply_tokens,
@@ -264,4 +265,5 @@ class Job:
             prompt_seconds=prompt_done - self._admitted,
             cache_seconds=self._cache_seconds,
             reply_seconds=now - prompt_done,
+            saved_seconds=max(0, spared - self._cache_seconds),
         )

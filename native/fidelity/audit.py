@@ -15,7 +15,7 @@ from tapster.native.replacing import move_into_place
 log = logging.getLogger(__name__)
 
 UNCHECKED = "this kind of model has not passed its self-check yet"
-STOPPED = "this model's spliced replies drifted too far from exact ones"
+STOPPED = "this model's replies from moved text drifted too far from a full read"
 # How many audits it takes to judge at all, how many are judged, and how many narrow the seams.
 _FEWEST, _RECENT, _CONVINCING = 4, 8, 16
 # After so many exact replies a stopped model is probed again, and after twice as many next time.
@@ -23,10 +23,15 @@ _FIRST_REST = 32
 
 Stage = Literal["usual", "wide", "stopped"]
 _NEWS: dict[Stage, str] = {
-    "usual": "seams are narrow again",
-    "wide": "seams are now wider",
-    "stopped": "the mode auto now reuses only what is exact",
+    "usual": "Tapster moves text as usual again",
+    "wide": "Tapster now reads more of the text around each change",
+    "stopped": "Tapster no longer moves text",
 }
+
+
+def _in_words(drift: float) -> str:
+    near = "far from" if drift > HARMFUL_DRIFT else "unlike" if drift > HIGH_DRIFT else "close to"
+    return f"{near} a full read (a drift of {max(0, drift):.3f}, where up to {HIGH_DRIFT} is good)"
 
 
 class _Record(BaseModel):
@@ -72,22 +77,19 @@ class Audit:
     @property
     def summary(self) -> str:
         record, probed = self._record, self.probed
-        parts = ["no reply has been audited yet"]
+        parts = ["none has been compared with a full read yet"]
         if self.drift is not None:
-            parts = [f"{self.drift:.3f} of late, after {record.audits} audits"]
+            parts = [f"they are {_in_words(self.drift - probed.noise)}"]
         if probed.next_case:
             parts.append("the self-check has not finished")
-        else:
-            parts.append(f"two exact runs differ by {probed.noise:.3f}")
         cases = zip(probed.outcomes, probed.verdicts, strict=True)
-        parts += [f"exact when {outcome.case}" for outcome, said in cases if said == "failed"]
-        stages = {"wide": ["seams are wide"], "stopped": ["auto has stopped splicing"]}
-        return "; ".join([*parts, *stages.get(record.stage, ())])
+        parts += [f"no text is moved when {o.case}" for o, said in cases if said == "failed"]
+        return "; ".join([*parts, *[_NEWS[record.stage]] * (record.stage != "usual")])
 
     def record(self, drift: float, *, is_judged: bool) -> None:
         record = self._record
         record.latest, record.audits = [*record.latest, drift][-_RECENT:], record.audits + 1
-        log.info("A spliced reply was %.3f from the exact one, as a KL divergence.", drift)
+        log.info("A reply from moved text was %s.", _in_words(drift - self.probed.noise))
         if is_judged and record.stage != "stopped":
             record.drifts = [*record.drifts, drift][-_CONVINCING:]
             self._judge_replies()
@@ -125,8 +127,8 @@ class Audit:
         probed = self.probed
         if probed.verdicts[-1] == "failed":
             log.warning(
-                "This model answers wrongly from moved cells when %s, so the mode auto now "
-                "evaluates what follows such a change.",
+                "This model answers wrongly from moved text when %s, so Tapster now reads "
+                "what follows such a change.",
                 outcome.case,
             )
         if probed.next_case is None:
@@ -134,7 +136,7 @@ class Audit:
         self._save()
 
     def _judge_probe(self, drift: float) -> None:
-        log.info("In its self-check, this model's spliced replies drifted by %.3f.", drift)
+        log.info("In the self-check, replies from moved text were %s.", _in_words(drift))
         if drift > HARMFUL_DRIFT:
             self._record.rest = None
             self._enter("stopped", drift)
@@ -147,7 +149,7 @@ class Audit:
     def _enter(self, stage: Stage, drift: float) -> None:
         if stage != self._record.stage:
             self._record.stage, self._record.drifts = stage, []
-            log.warning("Spliced replies drift by %.3f on this model, so %s.", drift, _NEWS[stage])
+            log.warning("Replies from moved text are %s, so %s.", _in_words(drift), _NEWS[stage])
 
     def _save(self) -> None:
         if self._file:

@@ -44,7 +44,7 @@ ENUMS = {
         "bf16": 30,
     },
     "LLAMA_FLASH_ATTN_TYPE": {"auto": -1, "disabled": 0, "enabled": 1},
-    "LLAMA_KV_OVERRIDE_TYPE": {"int": 0, "str": 3},
+    "LLAMA_KV_OVERRIDE_TYPE": {"int": 0, "float": 1, "bool": 2, "str": 3},
     "LLAMA_LOAD_MODE": {"auto": -1, "none": 0, "mlock": 2, "mmap_mlock": 3},
     "LLAMA_POOLING_TYPE": {"unspecified": -1, "none": 0, "mean": 1, "cls": 2, "last": 3, "rank": 4},
     "LLAMA_ROPE_SCALING_TYPE": {"unspecified": -1, "none": 0, "linear": 1, "yarn": 2},

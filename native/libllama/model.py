@@ -3,14 +3,15 @@
 import ctypes
 import re
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import starmap
 from pathlib import Path
 
 from tapster.native import pinned
 from tapster.native.backend import ReportProgress
 from tapster.native.errors import StartupError
+from tapster.native.key_overrides import Value
 from tapster.native.libllama import bindings
 from tapster.native.libllama.devices import Gpu, buffer_types
 from tapster.native.libllama.failures import explain
@@ -21,6 +22,7 @@ from tapster.native.settings import ModelSettings
 _EXPERT_TENSORS = r"blk\.{}\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 # A llama_model_kv_override: its type, its key and its value.
 _OVERRIDE = struct.Struct("i128s4x128s")
+_CODES = {"int": "q", "float": "d", "bool": "?"}
 _REMEDIES = {
     "invalid ggml type": "It has a quantisation that only a fork of llama.cpp reads. Choose "
     "another quant.",
@@ -41,8 +43,8 @@ class Weights:
     placement: Placement
     # Only works out what they would take.
     is_simulated: bool = False
-    # The architecture and the number of tokens. With them, a simulation skips the tokenizer.
-    outline: tuple[str, int] | None = None
+    # In place of the file's own keys.
+    overrides: Mapping[str, Value] = field(default_factory=dict)
 
 
 def _load_mode(weights: Weights) -> int:
@@ -67,15 +69,15 @@ def _overrides(weights: Weights) -> list[tuple[bytes, int]]:
     return [(pattern.encode(), places[place]) for pattern, place in rules]
 
 
-def _without_tokenizer(architecture: str, tokens: int) -> bytes:
-    """A large one takes ten times as long to load as all the rest."""
-    types = bindings.ENUMS["LLAMA_KV_OVERRIDE_TYPE"]
-    overrides = (
-        (types["str"], b"tokenizer.ggml.model", b"none"),
-        (types["int"], f"{architecture}.vocab_size".encode(), struct.pack("q", tokens)),
-        (0, b"", b""),
-    )
-    return b"".join(starmap(_OVERRIDE.pack, overrides))
+def _packed(overrides: Mapping[str, Value]) -> bytes:
+    """As an array that ends with an empty key."""
+
+    def pack(key: str, value: Value) -> bytes:
+        kind = type(value).__name__
+        data = value.encode() if isinstance(value, str) else struct.pack(_CODES[kind], value)
+        return _OVERRIDE.pack(bindings.ENUMS["LLAMA_KV_OVERRIDE_TYPE"][kind], key.encode(), data)
+
+    return b"".join(starmap(pack, overrides.items())) + bytes(_OVERRIDE.size)
 
 
 def _place(params: bindings.llama_model_params, weights: Weights) -> None:
@@ -93,8 +95,6 @@ def _place(params: bindings.llama_model_params, weights: Weights) -> None:
         params.tensor_buft_overrides = array(
             *starmap(bindings.llama_model_tensor_buft_override, overrides)
         )
-    if weights.outline:
-        params.kv_overrides = _without_tokenizer(*weights.outline)
     params.use_extra_bufts = loaded().spec.repacks
     params.load_mtp = settings.speculate == "mtp"
     params.load_mode, params.no_alloc = _load_mode(weights), weights.is_simulated
@@ -127,9 +127,13 @@ def _explain(path: Path, cause: str) -> StartupError:
 
 class Model:
     def __init__(
-        self, path: Path, weights: Weights | None = None, report: ReportProgress | None = None
+        self,
+        path: Path,
+        weights: Weights | None = None,
+        report: ReportProgress | None = None,
+        overrides: Mapping[str, Value] | None = None,
     ) -> None:
-        """With no `weights`, only the vocabulary and the metadata are loaded."""
+        """With no `weights`, only the vocabulary and the metadata are loaded, with `overrides`."""
 
         def on_progress(share: float, _: object) -> bool:
             if report:
@@ -139,6 +143,8 @@ class Model:
         params = api.llama_model_default_params()
         params.progress_callback = bindings.llama_progress_callback(on_progress)
         params.vocab_only = weights is None
+        self.overrides = weights.overrides if weights else overrides or {}
+        params.kv_overrides = _packed(self.overrides)
         if weights:
             _place(params, weights)
         self.handle = api.llama_model_load_from_file(str(path).encode(), params)
@@ -165,6 +171,8 @@ class Model:
         api.llama_model_free(self.handle)
 
     def metadata(self, key: str) -> str | None:
+        if (value := self.overrides.get(key)) is not None:
+            return value if isinstance(value, str) else str(value).lower()
         size = api.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
         if size < 0:
             return None

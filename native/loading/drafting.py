@@ -93,7 +93,7 @@ def _draft_weights(path: Path, weights: Weights) -> Weights:
     used = [number for number, held in enumerate(weights.placement.layers) if held][:1]
     placed = tuple(count if number in used else 0 for number in range(len(weights.gpus)))
     plain = weights.settings.model_copy(update={"override_tensor": (), "split_mode": "layer"})
-    return replace(weights, settings=plain, placement=Placement(DRAFT_CELLS, placed), outline=None)
+    return replace(weights, settings=plain, placement=Placement(DRAFT_CELLS, placed), overrides={})
 
 
 def _shared_tokens(model: Model, small: Model, path: Path, *, is_checked: bool) -> int:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tapster.native.errors import BadSetup
+from tapster.native.key_overrides import by_key
 from tapster.native.libllama import devices, library
 from tapster.native.libllama.breakdown import Unmeasurable
 from tapster.native.libllama.context import Context
@@ -45,7 +46,8 @@ _RETRIED_SHARE = 0.85
 def open_outline(spec: EngineSpec) -> Model:
     """Loads the library, and of the model only its vocabulary and metadata."""
     library.load(spec.library)
-    outline = Model(spec.path)
+    outline = Model(spec.path, overrides=by_key(spec.settings.override_kv))
+    outline.overrides = by_key(spec.settings.override_kv, outline.architecture)
     if outline.architecture in SEPARATE_HEADS:
         outline.close()
         raise not_a_model(spec.path, "a draft head, which only speeds another model up")
@@ -100,13 +102,17 @@ class Fitter:
         asked = spec.cache.ram_mib
         self._cache_ram = hardware.default_ram_budget() if asked is None else int(asked * MIB)
         self._margins = _for_each(settings.fit_target or (0,), gpus)
+        self._ram_free = spec.ram_free_bytes or hardware.free_ram()
         self._budget = self._first_budget()
         self._measure: Callable[[Placement], MemoryUse] = self._counted
 
     def weights(self, placement: Placement, *, is_simulated: bool = False) -> Weights:
-        outline = self._outline.architecture, self._outline.vocabulary_size
-        known = outline if is_simulated else None
-        return Weights(self.settings, self._gpus, placement, is_simulated, known)
+        outline, overrides = self._outline, dict(self._outline.overrides)
+        if is_simulated:
+            # A large tokenizer takes ten times as long to load as all the rest.
+            overrides["tokenizer.ggml.model"] = "none"
+            overrides[f"{outline.architecture}.vocab_size"] = outline.vocabulary_size
+        return Weights(self.settings, self._gpus, placement, is_simulated, overrides)
 
     def measure(self, placement: Placement) -> MemoryUse:
         return self._simulate(placement)[0]
@@ -183,7 +189,7 @@ class Fitter:
             free - margin - adapters * free // max(1, sum(self._free))
             for free, margin in zip(self._free, self._margins, strict=True)
         ]
-        ram = hardware.free_ram() - self._cache_ram - _RAM_MARGIN
+        ram = self._ram_free - self._cache_ram - _RAM_MARGIN
         if projector := self._spec.projector:
             size = projector.path.stat().st_size + _PROJECTOR_WORK
             if gpus and projector.may_use_gpu:
@@ -205,7 +211,17 @@ class Fitter:
         ram = f"{ram_limit() / MIB:.0f} MiB of RAM"
         machine = f"{devices.cpu_description()}, {self.settings.threads} threads, {ram}"
         cache_ram = self._cache_ram_beside(use)
-        return Fit(placement, self.shape.layers, names, self._free, use, cache_ram, machine)
+        return Fit(
+            placement,
+            self.shape.layers,
+            names,
+            self._free,
+            use,
+            cache_ram,
+            machine,
+            self._ram_free,
+            self._budget.in_ram(use) if use else 0,
+        )
 
 
 def dry_run(spec: EngineSpec) -> Fit:

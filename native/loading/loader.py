@@ -86,7 +86,7 @@ def load(spec: EngineSpec, cleanup: ExitStack, report: ReportProgress | None = N
     record = spec.cache_folder / f"{name}{AUDIT_SUFFIX}" if disk and spec.cache_folder else None
     audit = Audit(record, needs_check=reuse.edits_state)
     if audit.ban == STOPPED:
-        log.warning("The mode auto does not splice, as %s. --clear-cache starts anew.", STOPPED)
+        log.warning("Tapster moves no text, as %s. --clear-cache starts anew.", STOPPED)
     outliner = Outliner(vocabulary.piece, vocabulary.endings)
     cache = Cache(reuse.pool, Store(ram, disk, reuse.pool.compact), placement.context, outliner)
     template = outline.metadata("tokenizer.chat_template")

@@ -131,7 +131,9 @@ class LocalBackend:
         status = Status(())
         with suppress(TapsterError):
             status = await self._child.call(EngineCalls.status)
-        return replace(status, facts=(*status.facts, ("Engine restarts", str(self._restarts))))
+        return replace(
+            status, facts=(*status.facts, ("Restarts after a crash", str(self._restarts)))
+        )
 
     async def splices_cuts(self, mode: CacheMode) -> bool:
         return await (await self._running()).call(EngineCalls.splices_cuts, mode)

@@ -125,10 +125,6 @@ class PromptBuilder:
         if not request.may_be_cut:
             settings = settings.overlaid({"cut_overflow": False})
         elif (settings.context_limit or 0) > context and not settings.cut_overflow:
-            warn_once(
-                f"A frontend's context size is over Tapster's {context} tokens, so its long "
-                "prompts lose their oldest messages. Lower it there, or raise --ctx-size."
-            )
             settings = settings.overlaid({"cut_overflow": True})
         switches, thinking = switches_for(settings, None), None
         if switches.thinks or not request.constraint:

@@ -106,7 +106,7 @@ def _speaker(label: str, told_name: str, text: str, profiles: list[Profile]) -> 
         if any(match in text for match in profile.file.match):
             return Recognised(profile.stem, f"The prompt holds a `match` text of {profile.name}.")
     if told_name:
-        return Recognised(None, f"The speaker is {told_name}, who has no file here.")
+        return Recognised(None, f"Tapster has no character named {told_name}.")
     if profile := _cast(text[:_OPENING], profiles):
         return Recognised(profile.stem, f"The system prompt casts the model as {profile.name}.")
     return Recognised(None, _NOBODY)

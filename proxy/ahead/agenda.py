@@ -132,5 +132,8 @@ class Agenda:
 
     @property
     def facts(self) -> tuple[tuple[str, str], ...]:
-        labels = {"guess": "Next prompts guessed", "swipe": "Swipes written ahead"}
-        return tuple((text, f"{self.used[k]} used of {self.done[k]}") for k, text in labels.items())
+        used, done = self.used, self.done
+        return (
+            ("Next prompts guessed", f"right on {used['guess']} of {done['guess']} turns"),
+            ("Swipes written ahead", f"you asked for {used['swipe']} of {done['swipe']}"),
+        )

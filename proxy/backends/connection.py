@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from tapster.native.errors import BackendError, RequestError, Unavailable
+from tapster.native.errors import BackendError, RequestError, TapsterError, Unavailable
 from tapster.presets.settings.forms import Json
 
 _CONNECT_SECONDS = 5
@@ -84,9 +84,11 @@ class Connection:
         said = f"The backend at {self.url} answered {status}: {reason}"
         if status in (401, 403):
             return WrongKey(f"The backend at {self.url} answered {status}. Check backend_key.")
+        error: TapsterError = Unavailable(said) if status in (429, 503) else BackendError(said)
         if status in (400, 413, 422):
-            return RequestError(said)
-        return Unavailable(said) if status in (429, 503) else BackendError(said)
+            error = RequestError(said)
+        error.quotes_backend = True
+        return error
 
     async def ask(
         self, method: str, path: str, body: Json | None = None, *, briefly: bool = True

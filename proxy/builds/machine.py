@@ -82,7 +82,13 @@ def read_nvidia_smi(output: str) -> NvidiaGpu | None:
 def _nvidia() -> NvidiaGpu | None:
     command = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
     with suppress(OSError, subprocess.TimeoutExpired):
-        ran = subprocess.run(command, capture_output=True, timeout=_SMI_SECONDS, check=False)
+        ran = subprocess.run(
+            command,
+            capture_output=True,
+            timeout=_SMI_SECONDS,
+            check=False,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
         return read_nvidia_smi(ran.stdout.decode(errors="replace"))
     return None
 

@@ -81,6 +81,8 @@ def _unpack_source(store: Path, folder: Path) -> None:
 
 def compile_in(work: Path, cmake_args: str, target: str = "mtmd") -> Path:
     """Gives the libraries' folder. A build that was broken off goes on where it stopped."""
+    if getattr(sys, "frozen", False):
+        raise BuildFailed("Only a Tapster that was installed with Python can compile llama.cpp.")
     if not has_compiler():
         raise NoCompiler
     log.info("Compiling llama.cpp %s. This takes a few minutes, once.", pinned.RELEASE)

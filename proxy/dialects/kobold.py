@@ -22,6 +22,7 @@ from tapster.proxy.dialects.reading import read_without_echo
 from tapster.proxy.http.body import read_body
 from tapster.proxy.http.delivery import Delivery
 from tapster.proxy.http.errors import Problem
+from tapster.proxy.http.keys import Keys
 from tapster.proxy.serving.embedders import Embedders
 from tapster.proxy.serving.encoding import Outcome
 from tapster.proxy.serving.service import Service
@@ -74,6 +75,7 @@ DIALECT = Dialect(
 @dataclass(frozen=True)
 class _Encoder:
     with_logprobs: bool
+    model: str
 
     def _logprobs(self, text: Text) -> Json:
         return (
@@ -90,6 +92,7 @@ class _Encoder:
                 {
                     "token": "",
                     "finish_reason": figures.finish_reason(event),
+                    "model": self.model,
                     **figures.report(event),
                 }
             ]
@@ -99,6 +102,7 @@ class _Encoder:
         dones = [outcome.done for outcome in outcomes]
         return {
             "results": list(map(self._result, outcomes)),
+            "model": self.model,
             **figures.report(figures.total(dones)),
         }
 
@@ -131,10 +135,10 @@ class KoboldApi:
     dialect = DIALECT
 
     def __init__(
-        self, service: Service, embedders: Embedders, requests: OpenRequests, *, protected: bool
+        self, service: Service, embedders: Embedders, requests: OpenRequests, keys: Keys
     ) -> None:
         self._service, self._requests = service, requests
-        self._embedders, self._is_protected = embedders, protected
+        self._embedders, self._keys = embedders, keys
         self.routes = [
             Route("/api/v1/model", self._model),
             _fact("/api/v1/info/version", {"result": _API_VERSION}),
@@ -157,7 +161,7 @@ class KoboldApi:
             Route("/api/extra/tokencount", self._count_tokens, methods=["POST"]),
         ]
 
-    async def _version(self, _: HttpRequest) -> Response:
+    async def _version(self, http: HttpRequest) -> Response:
         """It is asked while the model loads, too."""
         sees = False
         with suppress(Unavailable):
@@ -165,7 +169,11 @@ class KoboldApi:
         server = {"result": _SERVER_NAME, "version": _SERVER_VERSION}
         abilities = {"vision": sees, "embeddings": self._embedders.embeds}
         lacking = dict.fromkeys(("txt2img", "transcribe"), False)
-        return JSONResponse({**server, "protected": self._is_protected, **abilities, **lacking})
+        is_protected = self._keys.are_required_of(http)
+        # 1 is an admin panel with no password, and 2 one that asks for it.
+        admin = 2 if is_protected else int(self._keys.is_owner(http))
+        access = {"protected": is_protected, "admin": admin}
+        return JSONResponse(server | access | abilities | lacking)
 
     async def _model(self, _: HttpRequest) -> Response:
         return JSONResponse({"result": (await self._service.models.latest_loaded()).info.name})
@@ -199,7 +207,7 @@ class KoboldApi:
             field = "n" if batch.n > 1 else "prompt"
             raise RequestError("a stream here holds one reply; use /api/v1/generate", field)
         completion = await self._requests.start(http, body, batch)
-        encoder = _Encoder(completion.has_logprobs)
+        encoder = _Encoder(completion.has_logprobs, completion.model)
         return Delivery(completion, DIALECT, encoder, stream=stream)
 
     async def _check(self, http: HttpRequest) -> Response:

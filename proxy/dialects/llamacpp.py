@@ -41,7 +41,7 @@ class LlamaCppApi:
         ]
 
     async def _health(self, _: HttpRequest) -> Response:
-        self._service.models.require_started()
+        self._service.models.require_usable()
         return JSONResponse({"status": "ok"})
 
     async def _props(self, _: HttpRequest) -> Response:

@@ -50,18 +50,23 @@ class OpenAiApi:
         return described | {"owned_by": "tapster"} | context
 
     async def _list(self, _: HttpRequest) -> Response:
-        states = self._service.models.configured
+        return JSONResponse({"object": "list", "data": await self.offered()})
+
+    async def offered(self) -> list[Json]:
+        self._service.models.require_started()
+        if not (states := self._service.models.configured):
+            return []
         models = list(map(self._description, states))
+        usual = self._description(self._service.models.usual or states[0])
         models += [
             self._description(state) | {"id": KOBOLD_PREFIX + state.name}
             for state in states
             if state.may_reason and state.context and not state.name.startswith(KOBOLD_PREFIX)
         ]
         stems = await asyncio.to_thread(self._service.library.selectable_characters)
-        characters = [models[0] | {"id": MODEL_PREFIX + stem} for stem in sorted(stems)]
-        # SillyTavern sorts the list and picks the first, which should not be some character.
-        usual = [models[0] | {"id": "auto"}] if characters else []
-        return JSONResponse({"object": "list", "data": [*models, *characters, *usual]})
+        characters = [usual | {"id": MODEL_PREFIX + stem} for stem in sorted(stems)]
+        # SillyTavern sorts the list and picks the first, which should be whichever is loaded.
+        return [*models, *characters, usual | {"id": "auto"}]
 
     async def _model(self, http: HttpRequest) -> Response:
         return JSONResponse(self._description(self._service.models.named(http.path_params["name"])))

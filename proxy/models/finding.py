@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from tapster.proxy import progress
+
 Found = TypeVar("Found")
 
 _THREAD = "tapster-find-model"
@@ -15,11 +17,12 @@ def is_downloading() -> bool:
     return any(thread.name == _THREAD for thread in threading.enumerate())
 
 
-async def find_apart(find: Callable[[], Found]) -> Found:
+async def find_apart(find: Callable[[], Found], watch: progress.Watch | None = None) -> Found:
     found: Future[Found] = Future()
     found.set_running_or_notify_cancel()
 
     def run() -> None:
+        progress.watch.set(watch)
         try:
             found.set_result(find())
         except Exception as error:

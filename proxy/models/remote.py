@@ -32,7 +32,7 @@ class RemoteSource:
         if idle := sorted(entry.model_dump(include=_LOCAL_KEYS, exclude_defaults=True)):
             log.warning("These have no effect on a backend: %s.", ", ".join(idle))
 
-    async def fetch(self) -> None:
+    async def fetch(self, *, afresh: bool = False) -> None:
         """A remote model needs no files here."""
 
     async def open(self, report: ReportProgress, on_failure: Callable[[str], object]) -> Backend:

@@ -16,7 +16,7 @@ from tapster.proxy.progress import reporting
 
 MOST_OPEN_REQUESTS = 128
 _NO_EMBEDDER = (
-    "Tapster has no embedding model. Start it with one, such as "
+    "Tapster has no embedding model. Choose one under Models, or start it with one, such as "
     "--embedding-model sentence-transformers/all-MiniLM-L6-v2."
 )
 _NO_RERANKER = (
@@ -40,6 +40,7 @@ class Embedders:
         self._running: dict[bool, _Embedder] = {}
         self._refusal: str | None = "The model is still loading. Try again in a moment."
         self._open = 0
+        self._changing = asyncio.Lock()
 
     @property
     def embeds(self) -> bool:
@@ -49,25 +50,40 @@ class Embedders:
         """Call it before the chat model loads, whose fit then sees what these have taken."""
         config = self._config
         remote = next((entry for entry in config.models if entry.backend), None)
-        for reranks, name in ((False, config.embedding_model), (True, config.reranker_model)):
-            if name:
-                spec = await find_apart(partial(self._locate, name, reranks=reranks))
-                self._running[reranks] = LocalEmbedder(spec)
-            elif remote:
-                # Imported late, so that a server with only local models holds no HTTP client.
-                from tapster.proxy.backends.embeddings import RemoteEmbedder
+        try:
+            for reranks, name in ((False, config.embedding_model), (True, config.reranker_model)):
+                if name:
+                    await self.use(name, reranks=reranks)
+                elif remote:
+                    # Imported late, so that a server with only local models holds no HTTP client.
+                    from tapster.proxy.backends.embeddings import RemoteEmbedder
 
-                self._running[reranks] = RemoteEmbedder(remote)
-        with reporting("Loading the models for embeddings"):
-            for embedder in self._running.values():
-                await embedder.start()
-        self._refusal = None
+                    self._running[reranks] = embedder = RemoteEmbedder(remote)
+                    await embedder.start()
+        finally:
+            self._refusal = None
+
+    async def use(self, name: str | None, *, reranks: bool = False) -> None:
+        """If it does not load, the one before it stays."""
+        async with self._changing:
+            new = None
+            if name:
+                new = LocalEmbedder(await find_apart(partial(self._locate, name, reranks=reranks)))
+                with reporting("Loading the models for embeddings"):
+                    await new.start()
+            old = self._running.pop(reranks, None)
+            self._running |= {reranks: new} if new else {}
+            while old and self._open:
+                await asyncio.sleep(0.1)
+            if old:
+                await old.close()
 
     def _locate(self, name: str, *, reranks: bool) -> EmbedderSpec:
         config = self._config
         # It goes on the first GPU, whichever the chat model takes.
         device = () if config.embedding_gpu else ("none",)
-        use = ModelEntry(device=device, split_mode="none", repack=config.models[0].repack)
+        first = next(iter(config.models), config.for_chosen)
+        use = ModelEntry(device=device, split_mode="none", repack=first.repack)
         library, file = find_library(config, use), locate_model(name, config.data_dir / "models")
         return EmbedderSpec(
             file.path,
@@ -76,7 +92,7 @@ class Embedders:
             reranks,
             config.embedding_ctx_size,
             config.pooling,
-            config.models[0].threads_batch or config.models[0].threads,
+            first.threads_batch or first.threads,
             config.embedding_gpu,
         )
 

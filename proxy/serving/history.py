@@ -17,6 +17,8 @@ from tapster.proxy.serving.reply import Reply
 log = logging.getLogger(__name__)
 
 _KEPT = 50
+_MOST_CHARACTERS = 600
+_BACKEND_FAILED = "The server that runs the model gave an error. Status shows it."
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class History:
         self.recent: deque[Record] = deque(maxlen=_KEPT)
         self.metrics = Metrics()
         self.finished = 0
+        self.saved_seconds = 0.0
         self._numbers = itertools.count()
         self.last_prompt: str | None = None
         self._last_owner = ""
@@ -108,17 +111,35 @@ class History:
         self.metrics.count(record.model, done, record.first_token_seconds)
         if done:
             self.finished += 1
-            log.info("%s Preset: %s.", _log_line(done), reply.preset or "none")
+            self.saved_seconds += done.usage.saved_seconds
+            line = _log_line(done, self.saved_seconds)
+            log.info("%s Model: %s. Preset: %s.", line, record.model, reply.preset or "none")
         else:
-            # A remote server's own words may quote the prompt.
-            log.warning("A reply failed (%s). Its caller was told why.", type(outcome).__name__)
+            assert isinstance(outcome, TapsterError)
+            log_failure("A reply failed.", outcome)
 
 
-def _log_line(done: Done) -> str:
+def log_failure(what: str, error: TapsterError) -> None:
+    """Once for each error, on one line."""
+    # A remote server's own words may quote the prompt.
+    cause = _BACKEND_FAILED if error.quotes_backend else str(error)
+    if not error.is_logged:
+        error.is_logged = True
+        line = f"{what} {cause}"[:_MOST_CHARACTERS]
+        log.warning("%s", "".join(letter if letter.isprintable() else " " for letter in line))
+
+
+def in_time_words(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
+
+
+def _log_line(done: Done, saved_seconds: float) -> str:
     usage = done.usage
     line = (
-        f"Prompt of {usage.prompt_tokens} tokens: {usage.exact_tokens} exact, "
-        f"{usage.moved_tokens} moved, {usage.evaluated_tokens} evaluated in "
+        f"Prompt of {usage.prompt_tokens} tokens: {usage.exact_tokens} reused, "
+        f"{usage.moved_tokens} moved, {usage.evaluated_tokens} read in "
         f"{usage.prompt_seconds:.2f} s. Reply of {usage.reply_tokens}"
     )
     if usage.seconds_per_reply_token:
@@ -129,5 +150,7 @@ def _log_line(done: Done) -> str:
     if done.cut_tokens:
         line += f" The oldest {done.cut_tokens} tokens were cut to fit."
     if usage.no_splice_reason:
-        line += f" Not spliced: {usage.no_splice_reason}."
+        line += f" No text was moved, as {usage.no_splice_reason}."
+    if usage.saved_seconds:
+        line += f" The cache has saved about {in_time_words(saved_seconds)} of waiting in all."
     return line

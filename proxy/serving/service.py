@@ -20,6 +20,8 @@ from tapster.proxy.config import Config
 from tapster.proxy.models.configured import ConfiguredModel
 from tapster.proxy.models.loaded import LoadedModel
 from tapster.proxy.models.manager import ModelManager
+from tapster.proxy.remembered import Remembered
+from tapster.proxy.serving.advice import Advice
 from tapster.proxy.serving.batch import Batch
 from tapster.proxy.serving.completion import Completion
 from tapster.proxy.serving.history import History, Origin
@@ -31,12 +33,15 @@ _SEEDS = 2**32 - 1
 
 
 class Service:
-    def __init__(self, config: Config, cache_folder: Path | None) -> None:
+    def __init__(
+        self, config: Config, cache_folder: Path | None, remembered: Remembered | None = None
+    ) -> None:
         """With no `cache_folder`, nothing is cached on disk."""
         self.library = Library(config.data_dir)
         self.history = History(keeps_prompts=config.show_prompts)
+        self.advice = Advice()
         self.started = time.monotonic()
-        self.models = ModelManager(config, cache_folder)
+        self.models = ModelManager(config, cache_folder, remembered)
         self.cache_folder = cache_folder
         self._running: dict[Completion, asyncio.Task[None]] = {}
         self._starting = 0
@@ -71,6 +76,9 @@ class Service:
         loaded = await self.models.acquire(model)
         self.models.latest = model
         replies = self._replies(loaded, batch, selection)
+        if not batch.requests[0].setup:
+            asked = batch.requests[0].model
+            self.advice.review(batch.requests[0], loaded, is_stand_in=self._is_only_listed(asked))
         # A model may learn its name only as it loads.
         origin = replace(origin, model=model.name)
         completion = Completion(replies, batch.size, origin, self.history)
@@ -83,6 +91,9 @@ class Service:
         finally:
             self._running[completion] = asyncio.create_task(self._run(completion, window, model))
         return completion
+
+    def _is_only_listed(self, name: str) -> bool:
+        return name.casefold() in self.models.listed_names and not self.models.find(name)
 
     def _model_for(self, request: Request, selection: Selection) -> ConfiguredModel:
         # Frontends always send some model's name, so a preset's wins. On the page it is a choice.

@@ -2,19 +2,17 @@
 
 import re
 
-from tapster.cli.app import build_app
+from tapster.cli.server import Server, Surroundings
+from tapster.cli.starting import Start
 from tapster.proxy.config import load_config
-from tapster.proxy.serving.embedders import Embedders
-from tapster.proxy.serving.service import Service
-from tapster.webui.site import Site
+from tapster.proxy.remembered import Remembered
 
 
 def route_table() -> list[tuple[str, str]]:
     """Pairs of a method, or "WS", and a path."""
-    config = load_config(None, {})
-    service = Service(config, None)
+    server = Server(Start(load_config(None, {})), Remembered(), Surroundings())
     return [
         (method, re.sub(r"\{.*?\}", "1", route.path))
-        for route in build_app(service, Embedders(config), Site(service), config).routes
+        for route in server.config.app.routes
         for method in sorted(getattr(route, "methods", {"WS"}) - {"HEAD"})
     ]

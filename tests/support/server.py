@@ -64,7 +64,7 @@ class ServerProcess:
         port: int | None = None,
         health: str = "/health",
     ) -> None:
-        self.port, self._health = port or free_port(), health
+        self.port, self.health = port or free_port(), health
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = httpx2.Client(base_url=self.url, timeout=600, trust_env=False)
         folder.mkdir(parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ class ServerProcess:
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
-                if self.client.get(self._health).status_code == status:
+                if self.client.get(self.health).status_code == status:
                     return self
             except httpx2.TransportError:
                 pass

@@ -19,7 +19,8 @@ def submit(server: ServerProcess, path: str, files: Any = None, **fields: Any) -
 def idle_work(server: ServerProcess) -> dict[str, tuple[int, int]]:
     """For each kind that Status lists, how often it was used and how often it was done."""
     found = re.findall(
-        r"<dt>([^<]+)</dt>\s*<dd>(\d+) used of (\d+)", server.client.get("/ui/status").text
+        r"<dt>([^<]+)</dt>\s*<dd>(?:right on|you asked for) (\d+) of (\d+)",
+        server.client.get("/ui/status").text,
     )
     return {label: (int(used), int(done)) for label, used, done in found}
 
@@ -69,7 +70,7 @@ class OpenChat:
 
     @property
     def evaluated(self) -> int:
-        return int(re.findall(r"([\d,]+) evaluated", self.inspection)[0].replace(",", ""))
+        return int(re.findall(r"([\d,]+) read<", self.inspection)[0].replace(",", ""))
 
     @contextmanager
     def socket(self) -> Iterator[ClientConnection]:

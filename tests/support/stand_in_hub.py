@@ -4,9 +4,10 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import starmap
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 _ROUTE = re.compile(
     r"/api/models/(?P<listed>[^/]+/[^/]+)(?P<tree>/tree/)?.*"
@@ -59,6 +60,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append(self.path)
+        if words := parse_qs(urlsplit(self.path).query).get("search"):
+            found = [{"id": repo} for repo in hub.repos if words[0].lower() in repo.lower()]
+            return self._reply(200, json.dumps(found).encode())
         route = _ROUTE.fullmatch(unquote(urlsplit(self.path).path))
         repo = route and (route["listed"] or route["repo"])
         if repo not in hub.repos:
@@ -107,7 +111,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            # A client that wants only the header hangs up.
+            with suppress(ConnectionError):
+                self.wfile.write(body)
 
     def log_message(self, *args):
         pass

@@ -162,7 +162,7 @@ class Room:
             self.error = (
                 f"The character and the last message take {error.tokens:,} tokens, which leaves "
                 f"no room for a reply in a context of {error.context:,}. Shorten one of them, or "
-                "restart Tapster with a larger --ctx-size."
+                "raise the context under Models."
             )
         except TapsterError as error:
             self.error = str(error)

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import HTTPConnection
-from starlette.routing import BaseRoute
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
 
 from tapster.presets.files import roster
 from tapster.presets.files.roster import Profile
@@ -14,13 +15,17 @@ from tapster.webui.chats.cast import Cast
 from tapster.webui.chats.records import Chat, Persona
 from tapster.webui.chats.room import Room, Rooms
 from tapster.webui.chats.store import ChatStore
+from tapster.webui.controls import Controls
 from tapster.webui.pages.view import View
 
 
 class Pages(ABC):
     """Files, SQLite and templates are used in threads, and rooms are changed on the loop."""
 
-    def __init__(self, service: Service, store: ChatStore, rooms: Rooms) -> None:
+    def __init__(
+        self, service: Service, store: ChatStore, rooms: Rooms, controls: Controls
+    ) -> None:
+        self.controls = controls
         self.service, self.library, self.store, self.rooms = service, service.library, store, rooms
 
     @abstractmethod
@@ -45,3 +50,21 @@ class Pages(ABC):
 
     def model_names(self) -> list[str]:
         return [model.name for model in self.service.models.configured]
+
+
+class OwnersPages(Pages):
+    """With --no-api-key the whole network can chat, but not manage the server."""
+
+    @abstractmethod
+    def own_routes(self) -> list[Route]: ...
+
+    def routes(self) -> list[BaseRoute]:
+        return list(map(self._guarded, self.own_routes()))
+
+    def _guarded(self, route: Route) -> Route:
+        async def endpoint(request: Request) -> Response:
+            self.controls.keys.require_owner(request)
+            response: Response = await route.endpoint(request)
+            return response
+
+        return Route(route.path, endpoint, methods=route.methods)

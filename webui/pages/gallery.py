@@ -41,6 +41,7 @@ class GalleryPages(Pages):
             broken=roster.broken_files(self.library),
             chats=self.headed(chats[:_RECENT_CHATS]),
             problem=problem,
+            model=self.service.models.usual,
         )
 
     def _search(self, request: Request) -> Response:

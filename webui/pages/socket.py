@@ -10,6 +10,7 @@ from starlette.routing import BaseRoute, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from tapster.native.errors import TapsterError
+from tapster.proxy.http.errors import HttpError
 from tapster.webui.chats.records import Line
 from tapster.webui.chats.room import Room, Watcher
 from tapster.webui.chats.store import NoSuchChat
@@ -91,6 +92,8 @@ class SocketPages(Pages):
         screen, cast = _Screen(socket.query_params.get("seen", "")), None
         while True:
             watcher.woken.clear()
+            if not self.controls.keys.opens_page(socket):
+                raise HttpError(401, "You have signed out. Reload the page to sign in.")
             is_new_cast, watcher.chat = watcher.chat or cast is None, False
             if cast is None or is_new_cast:
                 cast = await run_in_threadpool(room.cast)

@@ -8,6 +8,7 @@ from starlette.routing import BaseRoute, Route
 
 from tapster.native.cache.disk.file_names import KEPT_DAYS, folder_size
 from tapster.proxy.http.errors import HttpError
+from tapster.proxy.serving.history import in_time_words
 from tapster.webui import extension
 from tapster.webui.chats.records import Figures
 from tapster.webui.pages.base import Pages
@@ -35,19 +36,29 @@ class StatusPages(Pages):
             (record, record.done and Figures.of(record.done, record.first_token_seconds))
             for record in reversed(service.history.recent)
         ]
+        saved, controls = service.history.saved_seconds, self.controls
+        is_owner, advice = controls.keys.is_owner(request), service.advice.lines
         facts = {
+            "Waiting that the cache has saved": f"about {in_time_words(saved)}",
             "Open requests": service.open_requests,
             "Replies in the queue": service.queued,
-            "Server memory": f"{psutil.Process().memory_info().rss >> 20:,} MiB",
-            "Free memory": f"{memory.available >> 20:,} of {memory.total >> 20:,} MiB",
+            "The server's RAM": f"{psutil.Process().memory_info().rss >> 20:,} MiB",
+            "Free RAM": f"{memory.available >> 20:,} of {memory.total >> 20:,} MiB",
         }
         if service.cache_folder:
             size = await run_in_threadpool(folder_size, service.cache_folder)
             facts["Cache on disk"] = f"{size >> 20:,} MiB"
-        template = "status_figures" if "hx-request" in request.headers else "status"
+        is_update = "hx-request" in request.headers
         return await run_in_threadpool(
             page,
-            template,
+            "status_figures" if is_update else "status",
+            is_update=is_update,
+            is_owner=is_owner,
+            advice=advice,
+            problems=[each for each in controls.problems.recent if each.text not in advice],
+            log_file=controls.log_file,
+            origins=controls.origins,
+            phone=controls.phone,
             models=models,
             recent=recent,
             facts=facts,

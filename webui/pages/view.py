@@ -34,7 +34,7 @@ def _activity(reply: RunningReply | None, service: Service) -> Activity | None:
     if reply is None or reply.completion is None:
         for model in service.models.configured:
             if model.is_loading:
-                return Activity(f"Loading {model.name}", share=model.loaded_share)
+                return Activity(model.progress.work, share=model.progress.share)
     if reply is None:
         return None
     if reply.shown or (reply.progress and reply.progress.processed >= reply.progress.total):

@@ -18,8 +18,27 @@ function say(message) {
 on("htmx:responseError", (event) => say(event.detail.xhr.responseText));
 on("htmx:sendError", () => say(NO_ANSWER));
 on("htmx:afterRequest", ({ detail }) => {
-  if (detail.successful) byId("alert").textContent = "";
+  const alert = byId("alert"), isPoll = detail.requestConfig.elt.matches("[data-polls]");
+  // A poll must not take away the answer to a click.
+  if (detail.successful && (!isPoll || alert.textContent === NO_ANSWER)) alert.textContent = "";
 });
+
+// A click is lost if its button is replaced while it is pressed, or while its request is on the way.
+on("htmx:beforeSwap", ({ detail }) => {
+  const isBusy = document.querySelector("button:active, .button:active, button.htmx-request, form.htmx-request");
+  if (isBusy && detail.requestConfig.elt.matches("[data-polls]")) detail.shouldSwap = false;
+});
+
+// The QR code for a phone carries the key.
+const scannedKey = new URLSearchParams(location.hash.slice(1)).get("key");
+if (scannedKey) {
+  history.replaceState(null, "", location.pathname);
+  addEventListener("load", () => {
+    const field = document.querySelector("input[name=key]");
+    if (field) field.value = scannedKey;
+    field?.form.requestSubmit();
+  });
+}
 on("htmx:afterSwap", ({ target }) => {
   if (target.matches("dialog")) target.showModal();
 });

@@ -88,7 +88,7 @@ def describe(costs: Costs | None) -> str:
     if costs is None:
         return "none yet"
     size = costs.sizes.full + costs.sizes.windowed
-    text = f"evaluates {1 / costs.step.unit:,.0f} tokens/s, and {costs.step.call:.2f} s more a step"
+    text = f"reads {1 / costs.step.unit:,.0f} tokens/s, and {costs.step.call:.2f} s more a step"
     if size:
         saving, restoring = (1 / (price.unit * size) for price in (costs.save, costs.restore))
         text += f"; saves {saving:,.0f} and restores {restoring:,.0f} tokens/s"

@@ -40,16 +40,20 @@ def list_models(files: Iterable[str]) -> list[str]:
     return sorted({parts_of(file)[0] for file in files if _is_model(file)})
 
 
-def choose_projector(files: Iterable[str], model: str, *, is_repo: bool = False) -> str | None:
-    """Of these files, the mmproj that belongs to the model, if their names tell."""
-    names = sorted(files)
-    found = [
+def list_projectors(files: Iterable[str]) -> list[str]:
+    return [
         file
-        for file in names
+        for file in sorted(files)
         if file.lower().endswith(".gguf")
         and "mmproj" in file.lower()
         and not PurePosixPath(file).name.startswith(".")
     ]
+
+
+def choose_projector(files: Iterable[str], model: str, *, is_repo: bool = False) -> str | None:
+    """Of these files, the mmproj that belongs to the model, if their names tell."""
+    names = sorted(files)
+    found = list_projectors(names)
     own = [file for file in found if _family_name(file) == _family_name(model)]
     # A name such as mmproj-F16.gguf tells nothing, so it counts only beside a single model.
     # A folder may hold any models, but a repo holds the variants of one.
@@ -66,8 +70,18 @@ def _family_name(file: str) -> str:
 
 
 def _projector_rank(file: str) -> int:
-    quant = _quant_of(file)
+    quant = quant_of(file)
     return _PROJECTOR_QUANTS.index(quant) if quant in _PROJECTOR_QUANTS else len(_PROJECTOR_QUANTS)
+
+
+def by_preference(models: Iterable[str]) -> list[str]:
+    """The quants that suit most people come first."""
+
+    def rank(model: str) -> int:
+        quant = quant_of(model)
+        return _PREFERRED.index(quant) if quant in _PREFERRED else len(_PREFERRED)
+
+    return sorted(models, key=rank)
 
 
 def are_one_model(models: list[str]) -> bool:
@@ -98,10 +112,10 @@ def _is_model(file: str) -> bool:
     if _DRAFT.search(PurePosixPath(file).name):
         return False
     # A quant made with an importance matrix often says so in its name, and is a model.
-    return "imatrix" not in name or "Q" in (_quant_of(name) or "")
+    return "imatrix" not in name or "Q" in (quant_of(name) or "")
 
 
-def _quant_of(file: str) -> str | None:
+def quant_of(file: str) -> str | None:
     # The last, as a quant made from "model-f16" is often named "model-f16-Q4_K_M".
     found: list[str] = _QUANT.findall(file)
     return found[-1].upper() if found else None
@@ -109,7 +123,7 @@ def _quant_of(file: str) -> str | None:
 
 def _preferred(models: list[str]) -> list[str]:
     for quant in _PREFERRED:
-        if matches := [model for model in models if _quant_of(model) == quant]:
+        if matches := [model for model in models if quant_of(model) == quant]:
             return matches
     return models
 
@@ -121,13 +135,13 @@ def _matching(models: list[str], wanted: str) -> list[str]:
     if named := [m for m in models if model_name(m).lower() == model_name(wanted).lower()]:
         return named
     if _QUANT.fullmatch(wanted):
-        return [model for model in models if _quant_of(model) == wanted.upper()]
+        return [model for model in models if quant_of(model) == wanted.upper()]
     words = re.compile(rf"(?<![^-./ ]){re.escape(wanted)}(?=[-./ ])", re.IGNORECASE)
     return [model for model in models if words.search(model)]
 
 
 def _selector(model: str, models: list[str]) -> str:
     """What to type after the colon to get `model`."""
-    quant = _quant_of(model)
-    shared = sum(_quant_of(other) == quant for other in models) > 1
+    quant = quant_of(model)
+    shared = sum(quant_of(other) == quant for other in models) > 1
     return model if quant is None or shared else quant

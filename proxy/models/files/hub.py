@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, get_session
+from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
 from tapster.native.errors import UNEXPLAINED, StartupError
 from tapster.native.loading.split_files import parts_of
 from tapster.proxy.download import Unreachable, unreachable
-from tapster.proxy.models.files import checkpoint, conversions, gguf_names, hub_cache
+from tapster.proxy.models.files import checkpoint, conversions, gguf_header, gguf_names, hub_cache
 from tapster.proxy.models.files.hub_cache import Listing
 from tapster.proxy.progress import reporting
 
@@ -20,15 +21,15 @@ logger = logging.getLogger(__name__)
 
 def fetch(repo: str, quant: str | None) -> Path:
     """The GGUF's first part or, for a repo without GGUFs, the folder of its checkpoint."""
-    with _explain_failures(repo):
+    with explain_failures(repo):
         return find_downloaded(repo, quant) or _download_model(repo, quant)
 
 
 def fetch_files(repo: str, files: Sequence[str]) -> Path:
     """A folder with those of the files that the repo has. With no network, the cache serves."""
     try:
-        with _explain_failures(repo):
-            listing = _latest_listing(repo)
+        with explain_failures(repo):
+            listing = latest_listing(repo)
             return hub_cache.fetch(listing, [file for file in files if file in listing.files])
     except Unreachable:
         for snapshot in hub_cache.snapshots(repo):
@@ -40,7 +41,7 @@ def fetch_files(repo: str, files: Sequence[str]) -> Path:
 def fetch_projector(repo: str, model: Path) -> Path | None:
     """The mmproj of a GGUF that came from this repo, as the repo was then."""
     snapshot = next(folder for folder in model.parents if folder.parent.name == "snapshots")
-    with _explain_failures(repo):
+    with explain_failures(repo):
         listing = _cached_listing(repo, snapshot, quant="any")
         if (
             name := gguf_names.choose_projector([*listing.files], model.name, is_repo=True)
@@ -50,6 +51,29 @@ def fetch_projector(repo: str, model: Path) -> Path | None:
             logger.info("Downloading %s from %s. --no-mmproj does without.", name, repo)
             hub_cache.fetch(listing, [name], is_latest=False)
         return snapshot / name
+
+
+def fetch_header(listing: Listing, name: str) -> bytes:
+    """A GGUF without its weights."""
+    remote = hub_cache.remote_file(listing, name)
+    part = {"Range": f"bytes=0-{gguf_header.MOST_BYTES}", "Accept-Encoding": "identity"}
+    with (
+        explain_failures(listing.repo),
+        get_session().stream(
+            "GET",
+            remote.url,
+            headers={**remote.headers, **part},
+            timeout=remote.stall_seconds,
+            follow_redirects=True,
+        ) as response,
+    ):
+        if not response.is_success:
+            response.read()
+            hf_raise_for_status(response)
+        try:
+            return gguf_header.read_header(response.iter_bytes())
+        except ValueError as error:
+            raise StartupError(f"{name} cannot be used, as {error}.") from error
 
 
 def find_downloaded(repo: str, quant: str | None) -> Path | None:
@@ -79,13 +103,13 @@ def _cached_listing(repo: str, snapshot: Path, quant: str | None) -> Listing:
     return Listing(repo, snapshot.name, dict.fromkeys(names))
 
 
-def _latest_listing(repo: str) -> Listing:
+def latest_listing(repo: str) -> Listing:
     with reporting(f"Asking {constants.ENDPOINT} for {repo}"):
         return hub_cache.latest_listing(repo)
 
 
 def _download_model(repo: str, quant: str | None) -> Path:
-    listing = _latest_listing(repo)
+    listing = latest_listing(repo)
     first_part = _choose_gguf(listing, quant)
     if first_part is not None:
         logger.info("Downloading %s from %s, once.", gguf_names.model_name(first_part), repo)
@@ -118,7 +142,7 @@ def _download(listing: Listing, files: list[str]) -> Path:
 
 
 @contextmanager
-def _explain_failures(repo: str) -> Iterator[None]:
+def explain_failures(repo: str) -> Iterator[None]:
     try:
         yield
     except StartupError:

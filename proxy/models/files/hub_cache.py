@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from huggingface_hub import (
@@ -16,6 +16,7 @@ from huggingface_hub import (
     errors,
     get_cached_repo_tree,
     get_hf_file_metadata,
+    get_session,
     hf_hub_url,
 )
 from huggingface_hub.file_download import repo_folder_name
@@ -37,6 +38,7 @@ class Listing:
     commit: str
     # Each file's SHA-256, where the hub gives it.
     files: dict[str, str | None]
+    sizes: dict[str, int] = field(default_factory=dict)
 
     @property
     def snapshot(self) -> Path:
@@ -72,7 +74,8 @@ def latest_listing(repo: str) -> Listing:
         for file in info.siblings or []
         if all(map(_PLAIN_NAME.fullmatch, file.rfilename.split("/")))
     }
-    return Listing(repo, str(info.sha), files)
+    sizes = {f.rfilename: f.size or (f.lfs.size if f.lfs else 0) for f in info.siblings or []}
+    return Listing(repo, str(info.sha), files, sizes)
 
 
 def cached_listing(repo: str, commit: str) -> Listing | None:
@@ -109,6 +112,70 @@ def fetch(listing: Listing, names: Sequence[str], *, is_latest: bool = True) -> 
     return listing.snapshot
 
 
+def _prefix(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:12]
+
+
+def _partials(repo: str, name: str) -> list[Path]:
+    return list((_folder(repo) / "blobs").glob(f"{_prefix(name)}-*.partial"))
+
+
+def _own_mark(repo: str, name: str) -> Path:
+    """It names the blob of a file that Tapster downloaded. Other programs share this cache."""
+    return _folder(repo) / "tapster" / f"{_prefix(name)}.own"
+
+
+def is_own(repo: str, name: str) -> bool:
+    return _own_mark(repo, name).is_file()
+
+
+def bytes_here(listing: Listing, name: str) -> int:
+    for file in (listing.snapshot / name, *_partials(listing.repo, name)):
+        with suppress(OSError):
+            return file.stat().st_size
+    return 0
+
+
+def delete_partial(repo: str, name: str) -> None:
+    for file in _partials(repo, name):
+        file.unlink()
+
+
+def delete(repo: str, name: str) -> None:
+    """Only if Tapster downloaded it."""
+    if (mark := _own_mark(repo, name)).is_file():
+        blob = _folder(repo) / "blobs" / Path(mark.read_text()).name
+        copies = (snapshot / name for snapshot in snapshots(repo))
+        own = [file for file in copies if not file.is_symlink() or file.resolve() == blob.resolve()]
+        links = (file for file in _folder(repo).glob("snapshots/**/*") if file not in own)
+        is_shared = any(file.resolve() == blob.resolve() for file in links)
+        for file in (*own, *[blob] * (not is_shared), mark):
+            file.unlink(missing_ok=True)
+
+
+def remote_file(listing: Listing, name: str) -> RemoteFile:
+    url = hf_hub_url(listing.repo, name, revision=listing.commit)
+    size, sha256 = listing.sizes.get(name, 0), listing.files[name]
+    return RemoteFile(url, name, size, sha256, build_hf_headers(), _patience())
+
+
+def search(words: str, most: int) -> list[str]:
+    """The repos with GGUFs that are downloaded most."""
+    query = {"search": words, "filter": "gguf", "sort": "downloads", "limit": str(most)}
+    answer = get_session().get(
+        f"{constants.ENDPOINT}/api/models",
+        params=query,
+        headers=build_hf_headers(),
+        timeout=_patience(),
+    )
+    if not answer.is_success:
+        raise StartupError(
+            f"{constants.ENDPOINT} answered {answer.status_code} to the search. Name the model's "
+            "repository instead, as OWNER/REPO."
+        )
+    return [str(found["id"]) for found in answer.json()]
+
+
 def _write(file: Path, text: str) -> None:
     file.parent.mkdir(exist_ok=True)
     file.write_text(text)
@@ -116,27 +183,22 @@ def _write(file: Path, text: str) -> None:
 
 @dataclass(frozen=True)
 class _Part:
+    repo: str
     remote: RemoteFile
     blob: Path
 
     @classmethod
     def of(cls, listing: Listing, name: str) -> "_Part":
-        url = hf_hub_url(listing.repo, name, revision=listing.commit)
-        metadata = get_hf_file_metadata(url, timeout=_patience())
+        remote = remote_file(listing, name)
+        metadata = get_hf_file_metadata(remote.url, timeout=_patience())
         if metadata.size is None or not _HASH.fullmatch(metadata.etag or ""):
-            raise StartupError(f"{url} comes with no size or no ETag. Check HF_ENDPOINT.")
-        remote = RemoteFile(
-            url, name, metadata.size, listing.files[name], build_hf_headers(), _patience()
-        )
-        return cls(remote, _folder(listing.repo) / "blobs" / str(metadata.etag))
-
-    @property
-    def _prefix(self) -> str:
-        return hashlib.sha256(self.remote.name.encode()).hexdigest()[:12]
+            raise StartupError(f"{remote.url} comes with no size or no ETag. Check HF_ENDPOINT.")
+        blob = _folder(listing.repo) / "blobs" / str(metadata.etag)
+        return cls(listing.repo, replace(remote, size=metadata.size), blob)
 
     @property
     def partial(self) -> Path:
-        return self.blob.with_name(f"{self._prefix}-{self.blob.name[:16]}.partial")
+        return self.blob.with_name(f"{_prefix(self.remote.name)}-{self.blob.name[:16]}.partial")
 
     @property
     def missing_bytes(self) -> int:
@@ -145,10 +207,9 @@ class _Part:
 
     def drop_outdated(self) -> None:
         """Parts of the file as it once was, and those that the hub's library never takes up."""
-        blobs = self.blob.parent
         left = {
-            *blobs.glob(f"{self._prefix}-*.partial"),
-            *blobs.glob(f"{self.blob.name}*.incomplete"),
+            *_partials(self.repo, self.remote.name),
+            *self.blob.parent.glob(f"{self.blob.name}*.incomplete"),
         }
         for file in left if self.blob.is_file() else left - {self.partial}:
             with suppress(OSError):
@@ -157,6 +218,7 @@ class _Part:
     def publish(self, target: Path) -> None:
         is_new = not self.blob.is_file()
         if is_new:
+            _write(_own_mark(self.repo, self.remote.name), self.blob.name)
             move_into_place(self.partial, self.blob)
         self.partial.unlink(missing_ok=True)
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from tapster.native.loading.split_files import parts_of
 from tapster.presets.files.schema import nearest
 from tapster.proxy.models.files import conversions, gguf_names
 
-_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin")
 
 
@@ -43,7 +43,7 @@ def _locate(name: str, models_dir: Path) -> ModelFile:
         if quant is not None:
             raise StartupError(f"{source} is a single file. Leave out :{quant}.")
         return _from_file(path)
-    if _REPO.fullmatch(source) and not source.lower().endswith(_FILE_SUFFIXES):
+    if REPO.fullmatch(source) and not source.lower().endswith(_FILE_SUFFIXES):
         return _from_repo(source, quant, models_dir)
     raise StartupError(
         f"{source}: no such file or folder. Give the path of a GGUF file or of a folder, "
@@ -88,12 +88,21 @@ def _require_gguf(path: Path) -> None:
     raise StartupError(f"{path} is not a GGUF file. {remedy}")
 
 
-def _from_folder(folder: Path, quant: str | None, models_dir: Path) -> ModelFile:
+def _files_in(folder: Path) -> list[str]:
     # One level down as well, where a split quant is usually kept.
-    paths = [*folder.iterdir(), *folder.glob("*/*")]
-    files = [path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)]
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    return [path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)]
+
+
+def has_several_models(folder: Path) -> bool:
+    models = gguf_names.list_models(_files_in(folder))
+    return bool(models) and not gguf_names.are_one_model(models)
+
+
+def _from_folder(folder: Path, quant: str | None, models_dir: Path) -> ModelFile:
+    files = _files_in(folder)
     if models := gguf_names.list_models(files):
-        if quant is None and not gguf_names.are_one_model(models):
+        if quant is None and has_several_models(folder):
             raise gguf_names.ask_to_choose(f"{folder} has several models", models, str(folder))
         return _from_file(folder / gguf_names.choose_model(models, quant, str(folder)))
     conversions.require_checkpoint(str(folder), files, quant)

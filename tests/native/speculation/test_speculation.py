@@ -28,6 +28,10 @@ def eager(monkeypatch):
     monkeypatch.setattr(drafter, "_LEAST_CONFIDENCE", 1e-9)
 
 
+def in_all(engine):
+    return sum(engine.fit.use.gpus, engine.fit.use.ram)
+
+
 def assert_some_were_right_and_some_wrong(engine):
     speculator = engine.scheduler.speculator
     assert 5 < speculator.accepted < speculator.drafted
@@ -127,7 +131,7 @@ def test_an_mtp_head_drafts_and_changes_nothing(rig, tmp_path, eager):
         reply.tokens
         == rig(model, speculate="off", threads=1).complete(prompt, 80, sampling=sampling).tokens
     )
-    assert engine.fit.use.ram.kv > rig(model).fit.use.ram.kv
+    assert in_all(engine).kv > in_all(rig(model)).kv
 
 
 def test_the_head_is_given_the_hidden_state_of_the_token_before(rig, tmp_path, eager):
@@ -191,7 +195,8 @@ def test_on_a_cpu_a_draft_fills_whole_tiles_of_four(chance):
 
 
 def test_lookups_that_keep_missing_are_no_longer_tried(rig):
-    engine, chance = rig(), random.Random(0)
+    # On a GPU, a draft costs so little that even these pay.
+    engine, chance = rig(device="none"), random.Random(0)
     letters = chance.choices(b"abcd", k=900)
 
     engine.complete(letters[:500], forced=letters[500:], sampling={"seed": 0})
@@ -218,7 +223,7 @@ def test_a_drafter_that_cannot_work_is_named_and_left_out(
 
 
 def test_the_fit_counts_the_draft_model(rig, tiny_model):
-    alone, drafted = rig().fit.use.ram, rig(model_draft=str(tiny_model("llama"))).fit.use.ram
+    alone, drafted = in_all(rig()), in_all(rig(model_draft=str(tiny_model("llama"))))
 
     assert drafted.model == 2 * alone.model and drafted.kv > alone.kv
 

@@ -78,8 +78,15 @@ def test_a_model_that_fails_to_load_says_why_and_the_others_go_on(server):
     answer = server.client.post("/v1/completions", json={"model": "cut", "prompt": "Hi"})
 
     assert answer.status_code == 503 and "download it again" in answer.text
-    assert ask(server, "text", "Hi", max_tokens=1).last["model"] == "two"
+    assert ask(server, "text", "Hi", model="two", max_tokens=1).last["model"] == "two"
     assert len(server.engines()) == 1
+
+
+def test_a_request_that_names_no_model_gets_the_loaded_one(server):
+    for name in ("one", "two"):
+        ask(server, "text", "Hi", model=name, max_tokens=1)
+
+        assert server.post("/api/v1/generate", prompt="Hi", max_length=1)["model"] == name
 
 
 def test_an_idle_model_gives_its_memory_back_and_polling_does_not_load_it(server):

@@ -1,0 +1,1 @@
+"""Builds Tapster as a program that needs no Python."""
