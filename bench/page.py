@@ -48,7 +48,7 @@ def _send_seconds(chat: OpenChat, socket: ClientConnection, text: str) -> float:
     while not _NEW_REPLY.search(socket.recv()):
         pass
     seconds = time.perf_counter() - started
-    until(lambda: "evaluated" in chat.inspection)
+    until(lambda: " read<" in chat.inspection)
     return seconds
 
 

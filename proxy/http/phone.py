@@ -17,10 +17,10 @@ from tapster.proxy.remembered import Remembered
 
 log = logging.getLogger(__name__)
 
-# The likeliest first. The last is Tailscale's, and the one before it is often a virtual machine's.
+# The likeliest first. The last is often a virtual machine's.
 _HOME_NETWORKS = [
     ipaddress.ip_network(network)
-    for network in ("192.168.0.0/16", "10.0.0.0/8", "172.16.0.0/12", "100.64.0.0/10")
+    for network in ("192.168.0.0/16", "10.0.0.0/8", "172.16.0.0/12")
 ]
 # Serves these sockets in place of those that it was given before.
 Serve = Callable[[list[socket.socket]], Awaitable[None]]
@@ -35,7 +35,9 @@ def home_addresses() -> list[str]:
         for address in addresses
         if address.family == socket.AF_INET and card in cards and cards[card].isup
     ]
-    return [str(address) for network in _HOME_NETWORKS for address in own if address in network]
+    private = [a for a in own if not (a.is_global or a.is_loopback or a.is_link_local)]
+    likely = [address for network in _HOME_NETWORKS for address in private if address in network]
+    return list(map(str, dict.fromkeys([*likely, *private])))
 
 
 def listen(address: tuple[object, ...], family: socket.AddressFamily) -> socket.socket:

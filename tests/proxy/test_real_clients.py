@@ -140,7 +140,7 @@ def test_sillytavern_streams_a_chat_and_swipes(server, tavern, mode, name):
     assert (greeting.is_user, question.is_user, reply.is_user) == (False, True, False)
     assert any(text.strip(". \n") for text in reply.swipes)
     assert len(tavern.streamed) >= 2 and all(tavern.streamed)
-    assert " 1 evaluated" in swipe_line
+    assert " 1 read" in swipe_line
     assert not [toast for toast in tavern.take_toasts() if toast.kind == "error"]
     assert "does not support" not in server.log
 
@@ -193,7 +193,7 @@ def test_sillytaverns_turns_with_a_note_are_guessed_and_its_swipes_written_ahead
     )
 
     def evaluated():
-        return int(re.findall(r"(\d+) evaluated", server.log)[-1])
+        return int(re.findall(r"(\d+) read in", server.log)[-1])
 
     def pause():
         (engine,) = server.engines()

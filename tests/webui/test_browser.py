@@ -255,7 +255,7 @@ def test_the_key_is_asked_for_once_and_prompts_show_only_when_switched_on(
     expect(page.locator(".requests .reason").first).to_contain_text(re.compile(r"Preset: .*\. \w"))
     expect(page.locator(".requests li").first).to_contain_text("/api/v1/generate")
     expect(page.locator(".requests li").first.get_by_role("img")).to_have_attribute(
-        "aria-label", re.compile("evaluated")
+        "aria-label", re.compile("read")
     )
     expect(page.locator("code").nth(1)).to_have_text(f"{server.url}/v1")
     assert "secret" not in page.content() and button(page, "Prompt").count() == 0
