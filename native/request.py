@@ -142,6 +142,8 @@ class GenerationSettings(Frozen):
     show_special: bool = False
     # How many alternatives to list beside each token; None lists no probabilities at all.
     logprobs: Annotated[int, Field(ge=0, le=1000)] | None = None
+    # Those are then the chances that the samplers left, and not the model's own.
+    logprobs_after_samplers: bool = False
     add_bos: bool = True
     # Text that goes ahead of the prompt and survives a cut.
     memory: str = ""

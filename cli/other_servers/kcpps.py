@@ -20,7 +20,9 @@ _PATHS = (
 # Zero is a real choice for these, and for every other key it means that it is not set.
 _ZERO_COUNTS = ("--gpulayers",)
 # The launcher's notes to itself.
-_NOT_SETTINGS = ("config", "istemplate")
+_NOT_SETTINGS = ("config", "istemplate", "showgui", "skiplauncher", "foreground", "quiet")
+# What Tapster lacks, by the start of its keys, and the key that switches each on.
+_FEATURES = {"sd": "sdmodel", "tts": "ttsmodel", "music": "musicllm", "horde": "hordekey"}
 
 
 def read_kcpps(path: Path) -> Json:
@@ -34,13 +36,20 @@ def read_kcpps(path: Path) -> Json:
     given = [
         (f"--{key}", value)
         for key, value in keys.items()
-        if key not in ("model", *_NOT_SETTINGS) and _is_set(f"--{key}", value)
+        if key not in ("model", *_NOT_SETTINGS)
+        and _is_set(f"--{key}", value)
+        and not _is_detail(key)
     ]
     try:
         flags |= translate(given)
     except StartupError as error:
         raise StartupError(f"{path}: {error}") from error
     return flags | {key: _beside(path, flags[key]) for key in _PATHS if key in flags}
+
+
+def _is_detail(key: str) -> bool:
+    """The launcher saves the settings of features that are off, and one notice says enough."""
+    return any(key.startswith(start) and key != switch for start, switch in _FEATURES.items())
 
 
 def _beside(path: Path, value: object) -> object:

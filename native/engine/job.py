@@ -163,6 +163,8 @@ class Job:
                 return "stop"
             self._send(self._text.feed(self._vocabulary.piece(token), visible=False))
             return "eos"
+        if self.request.logprobs_after_samplers and self.request.logprobs is not None:
+            logits = self.sampler.chances_of_last_pick(token)
         chosen = self._described(token, logits)
         if self._guard is None or due is not None or not self._is_guarded(token):
             self._write([chosen])

@@ -98,9 +98,13 @@ def _filter(name: SamplerName, settings: Sampling, seed: int) -> Step | None:
     return None
 
 
+def is_greedy(settings: Sampling) -> bool:
+    return settings.temperature == 0 and not settings.dynatemp_range
+
+
 def _selector(settings: Sampling, vocabulary_size: int, seed: int) -> LlamaSampler:
     make, surprise = LlamaSampler.make, (settings.mirostat_tau, settings.mirostat_eta)
-    if settings.temperature == 0 and not settings.dynatemp_range:
+    if is_greedy(settings):
         return make("greedy")
     if settings.mirostat == 1:
         return make("mirostat", vocabulary_size, seed, *surprise, _MIROSTAT_SAMPLE)

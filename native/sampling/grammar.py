@@ -48,8 +48,6 @@ def _as_lark(constraint: Constraint) -> str:
             return f"start: {lark.pattern(source)}"
         case "choice":
             return "start: CHOICE\nCHOICE: " + " | ".join(map(lark.literal, json.loads(source)))
-        case "gbnf":
-            return gbnf_to_lark(source)
     return source
 
 
@@ -69,9 +67,13 @@ def _after_thinking(source: str, thinking: Thinking) -> str:
 @lru_cache(maxsize=16)
 def _compiled(
     constraint: Constraint, thinking: Thinking | None, vocabulary: Vocabulary
-) -> LLMatcher:
+) -> tuple[LLMatcher, set[int]]:
+    """With the tokens that the constraint names."""
     try:
-        source = _as_lark(constraint)
+        if constraint.kind == "gbnf":
+            source, named = gbnf_to_lark(constraint.source, vocabulary)
+        else:
+            source, named = _as_lark(constraint), set()
         source = _after_thinking(source, thinking) if thinking else source
         matcher = LLMatcher(_tokenizer(vocabulary), _OPTIONS + source, log_level=0)
         if constraint.begun:
@@ -82,7 +84,7 @@ def _compiled(
             raise ValueError(_reason(matcher))
     except ValueError as error:
         raise RequestError(f"cannot be used: {error}", constraint.field) from error
-    return matcher
+    return matcher, named
 
 
 def _reason(matcher: LLMatcher) -> str:
@@ -96,12 +98,13 @@ class Grammar:
         self, constraint: Constraint, vocabulary: Vocabulary, thinking: Thinking | None = None
     ) -> None:
         """Raises `RequestError` if the constraint does not compile."""
-        self._start = _compiled(constraint, thinking, vocabulary)
+        self._start, named = _compiled(constraint, thinking, vocabulary)
         self._matcher = self._start.deep_copy()
         self._endings = vocabulary.endings
+        self._named_endings = sorted(named & vocabulary.endings)
         others = vocabulary.controls - vocabulary.endings
         markup = (*constraint.markup, *(thinking.markers if thinking else ()))
-        self.markup_tokens = others & vocabulary.controls_in(markup)
+        self.markup_tokens = others & (vocabulary.controls_in(markup) | named)
         self._banned = np.array(sorted(others - self.markup_tokens), np.intp)
         self._ending_ids = np.array(sorted(self._endings), np.intp)
         self._next_mask()
@@ -112,10 +115,12 @@ class Grammar:
         if self._matcher.is_error():
             raise EngineError(f"The constraint cannot be followed: {_reason(self._matcher)}")
         self._allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
+        is_asked_to_end = self._allowed[self._named_endings]
         self._allowed[self._banned] = self._allowed[self._ending_ids] = False
         may_end = self._matcher.is_accepting()
         self.is_complete = may_end and not self._allowed.any()
         self._allowed[self._ending_ids] = may_end
+        self._allowed[self._named_endings] |= is_asked_to_end
 
     def allows(self, token: int) -> bool:
         return bool(self._allowed[token])

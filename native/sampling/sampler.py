@@ -12,7 +12,7 @@ from tapster.native.errors import EngineError, NotANumber, RequestError
 from tapster.native.libllama.samplers import Candidates
 from tapster.native.libllama.vocabulary import Vocabulary
 from tapster.native.request import Sampling
-from tapster.native.sampling.chain import build_chain
+from tapster.native.sampling.chain import build_chain, is_greedy
 from tapster.native.sampling.cuts import Cut
 from tapster.native.sampling.penalties import Penalties
 from tapster.native.warn_once import warn_once
@@ -31,13 +31,14 @@ class Sampler:
         grammar: "Grammar | None" = None,
         drawn_seed: int | None = None,
     ) -> None:
-        self._grammar = grammar
+        self._grammar, self._is_greedy = grammar, is_greedy(settings)
         drawn_seed = secrets.randbelow(2**31) if drawn_seed is None else drawn_seed
         self.seed = drawn_seed if settings.seed is None else settings.seed
         self._build = partial(build_chain, settings, vocabulary, context=context)
         self._prompt, self._min_tokens, self._restarts = prompt, settings.min_tokens, 0
         self._chain = self._build(prompt, seed=self.seed)
         self._candidates = Candidates(vocabulary.size)
+        self._last_drawn: int | None = None
         # Fresh arrays of this size cost more in page faults than the arithmetic does.
         self._biased, self._punished = np.empty((2, vocabulary.size), np.float32)
         self._endings = np.array(sorted(vocabulary.endings), np.intp)
@@ -77,6 +78,7 @@ class Sampler:
         while allows and not allows(token):
             row[token] = -np.inf
             token = self._draw(row)
+        self._last_drawn = token
         return self.take(token)
 
     def take(self, token: int) -> int:
@@ -86,6 +88,15 @@ class Sampler:
         if self._grammar:
             self._grammar.accept(token)
         return token
+
+    def chances_of_last_pick(self, token: int) -> Logits:
+        """As logits. A token that was not drawn, or was drawn greedily, was certain."""
+        row, candidates = np.full(len(self._bias), -np.inf, np.float32), self._candidates
+        if self._is_greedy or token != self._last_drawn:
+            row[token] = 0
+        else:
+            row[candidates.ids] = candidates.logits
+        return row
 
     def _draw(self, row: Logits) -> int:
         best = row.max()

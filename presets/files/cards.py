@@ -4,7 +4,7 @@ from itertools import chain
 from typing import Any
 
 from tapster.presets.files.lenient import Lenient, Prose, folded, picked
-from tapster.presets.files.lorebooks import Count, LooseRole, LoreEntry, read_lorebook
+from tapster.presets.files.lorebooks import Count, Keys, LooseRole, LoreEntry, read_lorebook
 from tapster.presets.settings.forms import Json
 
 
@@ -27,6 +27,7 @@ class Card(Lenient):
     post_history_instructions: Prose = ""
     creator_notes: Prose = ""
     character_version: Prose = ""
+    tags: Keys = ()
     depth_prompt: DepthPrompt = DepthPrompt()
     lore: tuple[LoreEntry, ...] = ()
 
@@ -87,6 +88,7 @@ def read_card(document: Any) -> Card:
     fields = top | {key: value for key, value in folded(top.get("data")).items() if value != ""}
     book = folded(fields.get("characterbook"))
     extras = {
+        "tags": fields.get("tags", ()),
         "depth_prompt": folded(folded(fields.get("extensions")).get("depthprompt")),
         "lore": read_lorebook(book) if isinstance(book.get("entries"), list | dict) else (),
     }

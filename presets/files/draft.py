@@ -1,49 +1,20 @@
 """A character's files, opened to be changed. Comments and unknown fields stay as they are."""
 
 import json
-from pathlib import Path
-from typing import Any
 
-from tapster.native.settings import tidy_key
 from tapster.presets.files import roster
 from tapster.presets.files.cards import new_card, read_card, set_field
 from tapster.presets.files.file_set import DELETED
+from tapster.presets.files.identities import new_id
 from tapster.presets.files.library import DEFAULT, SHIPPED, SIMPLE_PROXY, Library
 from tapster.presets.files.names import file_stem
 from tapster.presets.files.roster import Profile
 from tapster.presets.files.schema import Character
+from tapster.presets.files.toml_file import TomlFile
 from tapster.presets.files.writing import as_json, free_stem, write_files
 from tapster.presets.settings.forms import Json
 
 _LONGEST_NAME = 200
-
-
-class TomlFile:
-    """Finds a key however the file spells it."""
-
-    def __init__(self, path: Path | None = None) -> None:
-        # Imported late, to keep it out of the server's memory.
-        import tomlkit
-
-        self.table: Any = tomlkit.parse(path.read_text("utf-8-sig") if path else "")
-
-    def spelling(self, name: str, table: Any = None) -> str:
-        keys = self.table if table is None else table
-        return next((key for key in keys if tidy_key(key) == name), name)
-
-    def section(self, name: str) -> Any:
-        return self.table.setdefault(self.spelling(name), {})
-
-    def put(self, name: str, value: object, section: str = "") -> None:
-        """None removes the key."""
-        table = self.section(section) if section else self.table
-        if value is None:
-            table.pop(self.spelling(name, table), None)
-        else:
-            table[self.spelling(name, table)] = value
-
-    def as_bytes(self) -> bytes:
-        return str(self.table.as_string()).encode(errors="replace")
 
 
 class Draft:
@@ -54,7 +25,7 @@ class Draft:
         self._path = library.characters.paths()[profile.stem] if profile else None
         if self._path and (problem := library.characters.problem(self._path)):
             raise ValueError(f"{self._path} has a mistake that must be mended first: {problem}")
-        self.preset = TomlFile(self._path)
+        self.preset = TomlFile(self._path or b"")
         self.stem, self.id = (profile.stem, profile.id) if profile else ("", "")
         self._name = profile.name if profile else ""
         self._card_path = profile.card_path if profile else None
@@ -77,7 +48,7 @@ class Draft:
             self.portrait = portrait.read_bytes() if portrait else None
         self._profile = self._path = self._card_path = None
         self._name, self.stem = name, self._free_stem(file_name or name)
-        self.id = roster.new_id(self.stem)
+        self.id = new_id(self.stem)
         for key, value in {"name": name, "id": self.id, "former_names": None}.items():
             self.preset.put(key, value)
 
@@ -87,9 +58,6 @@ class Draft:
         self.preset.put("name", name)
         if self._card_path:
             set_field(self.card, "name", name)
-        # It would hide the new name in every message.
-        if self._profile.card.nickname:
-            set_field(self.card, "nickname", "")
         if (stem := self._free_stem(name)) != self.stem:
             former = dict.fromkeys((*self._profile.file.former_names, self.stem))
             self.preset.put("id", self.id)
@@ -125,7 +93,7 @@ class Draft:
             stem = file_stem(path.stem)
         else:
             # Whoever shares the card must not change with it, so this character gets a copy.
-            stem = free_stem(self.stem, _card_stems(self._library))
+            stem = free_stem(self.stem, card_stems(self._library))
             self.preset.put("card", stem)
             if profile and profile.portrait:
                 portrait = portrait or profile.portrait.read_bytes()
@@ -133,7 +101,7 @@ class Draft:
         return {f"cards/{stem}.json": as_json(self.card)} | picture
 
 
-def _card_stems(library: Library) -> set[str]:
+def card_stems(library: Library) -> set[str]:
     """A portrait that was left behind takes its name too, or a new card would wear it."""
     portraits = (library.folder / "cards").glob("*.png")
     return {*library.cards.paths(), *(file_stem(path.stem) for path in portraits)}
@@ -152,3 +120,4 @@ def remove_preset(library: Library, stem: str) -> None:
             path.unlink()
     else:
         library.characters.paths()[stem].unlink()
+    library.forget(stem)

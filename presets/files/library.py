@@ -1,8 +1,7 @@
 """The data folder over the shipped files, and a character with everything that it names."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,6 +13,7 @@ from tapster.native.warn_once import warn_once
 from tapster.presets.files.cards import Card, read_card
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.file_set import FileSet, stem_among
+from tapster.presets.files.identities import Identities
 from tapster.presets.files.lorebooks import LoreEntry, read_lorebook
 from tapster.presets.files.names import referenced_stem
 from tapster.presets.files.schema import INSTRUCT, Character, Format, nearest, read_sampling
@@ -57,6 +57,10 @@ class Library:
         self.lorebooks = FileSet(folders("lorebooks"), ".json", read_lorebook)
         # Held from reading a file to writing it again.
         self.lock = threading.RLock()
+        self.identities = Identities(folder)
+        self._listed: Mapping[str, Path] = {}
+        # What has been worked out from the files, with the versions that it was made from.
+        self.derived: dict[str, tuple[tuple[int, ...], Any]] = {}
         self._last_good: dict[tuple[str, ...], Preset] = {}
 
     @property
@@ -64,14 +68,19 @@ class Library:
         kinds = ("characters", "cards", "lorebooks", "samplers", "formats")
         return {kind: getattr(self, kind) for kind in kinds}
 
+    def forget(self, stem: str) -> None:
+        """Of a character's file that has gone. A later one of its name inherits nothing."""
+        self.identities.release(stem)
+        self._last_good = {
+            key: preset for key, preset in self._last_good.items() if stem not in key
+        }
+        self.characters.paths(), self.cards.paths()
+
     def selectable_characters(self) -> dict[str, Character]:
         """The characters that can be chosen, by their files' stems."""
-        found = {}
-        for stem, path in self.characters.paths().items():
-            # The file set has logged what is wrong with it.
-            with suppress(BadFile):
-                found[stem] = self.characters.read(path)
-        return {stem: found[stem] for stem in found if stem not in (DEFAULT, SIMPLE_PROXY)}
+        self.characters.sweep()
+        stems = (stem for stem in self.characters.paths() if stem not in (DEFAULT, SIMPLE_PROXY))
+        return {stem: file for stem in stems if (file := self.characters.as_swept(stem))}
 
     def card_path(self, character: Character) -> Path | None:
         paths = self.cards.paths()
@@ -82,15 +91,19 @@ class Library:
         paths = self.characters.paths()
         layers = {stem: paths[stem] for stem in stems if stem in paths}
         key = tuple(layers)
+        if paths is not self._listed:
+            self._last_good = {k: p for k, p in [*self._last_good.items()] if paths.keys() >= {*k}}
+            self._listed = paths
         if not layers:
             return None
         try:
-            self._last_good[key] = self._resolve(layers)
+            self._last_good[key] = preset = self._resolve(layers)
         except BadFile as error:
             if key not in self._last_good:
                 raise
             warn_once(f"{error} The last good version keeps serving.")
-        return self._last_good[key]
+            return self._last_good[key]
+        return preset
 
     def unmet_need(self, stem: str) -> str | None:
         """Why a character's file cannot be used although it is well-formed."""

@@ -13,11 +13,11 @@ _MOST_CHARACTERS = 48
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
 
 
-def _folded(name: str) -> str:
+def folded_name(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def _safe(name: str, words: list[str]) -> str:
+def safe_stem(name: str, words: list[str]) -> str:
     stem = "-".join(words)
     if not stem or len(stem) > _MOST_CHARACTERS or _WINDOWS_DEVICES.fullmatch(stem):
         digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
@@ -27,12 +27,7 @@ def _safe(name: str, words: list[str]) -> str:
 
 @lru_cache(maxsize=8192)
 def file_stem(name: str) -> str:
-    return _safe(name, _WORD.findall(_folded(name)))
-
-
-def stem_without_marks(name: str) -> str:
-    """The stem that release 0.1.0 gave this name, which its chats and files still hold."""
-    return _safe(name, re.findall(r"[^\W_]+", _folded(name)))
+    return safe_stem(name, _WORD.findall(folded_name(name)))
 
 
 def referenced_stem(name: str) -> str:

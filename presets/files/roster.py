@@ -1,19 +1,24 @@
 """Who the characters are, and which files are broken."""
 
-import secrets
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
+from tapster.presets.files import migration
 from tapster.presets.files.cards import Card
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.file_set import FileSet, stem_among
-from tapster.presets.files.library import SHIPPED, Library
-from tapster.presets.files.names import file_stem, stem_without_marks
+from tapster.presets.files.library import DEFAULT, SHIPPED, SIMPLE_PROXY, Library
+from tapster.presets.files.names import file_stem
 from tapster.presets.files.schema import Character
 
+Derived = TypeVar("Derived")
+
 _NO_CARD = Card()
+_NOBODY = (DEFAULT, SIMPLE_PROXY)
 
 
 @dataclass(frozen=True)
@@ -24,20 +29,13 @@ class Profile:
     file: Character
     card_path: Path | None
     is_shipped: bool
-    _cards: FileSet[Card] = field(repr=False, compare=False)
+    card: Card = field(repr=False, compare=False)
 
     @cached_property
-    def card(self) -> Card:
-        """Read only when it is needed, since each request looks through all the characters."""
-        with suppress(BadFile):
-            return self._cards.read(self.card_path) if self.card_path else _NO_CARD
-        return _NO_CARD
-
-    @property
     def name(self) -> str:
         return self.file.name or self.card.name or self.stem.title()
 
-    @property
+    @cached_property
     def char(self) -> str:
         """The name in messages and prompts."""
         return self.card.nickname or self.name
@@ -62,25 +60,47 @@ class Broken:
     is_serving: bool
 
 
-def new_id(stem: str) -> str:
-    # No stem has a full stop, so this is never the id of a file that states none.
-    return f"{stem}.{secrets.token_hex(4)}"
+def _derived(
+    library: Library, make: Callable[[Library], Derived], sets: Sequence[FileSet[Any]]
+) -> Derived:
+    """It is made again only once one of these files has changed."""
+
+    def versions() -> tuple[int, ...]:
+        return tuple(file_set.version for file_set in sets)
+
+    if library.derived.get(make.__name__, [None])[0] != versions():
+        with library.lock:
+            for file_set in sets:
+                file_set.sweep(is_whole=True)
+            library.derived[make.__name__] = versions(), make(library)
+    made: Derived = library.derived[make.__name__][1]
+    return made
 
 
-def everyone(library: Library) -> dict[str, Profile]:
-    """By their ids, in the order of their names."""
-    paths, cards = library.characters.paths(), library.cards.paths()
-    files = {stem: file for stem, file in library.selectable_characters().items() if stem in paths}
-    found: dict[str, Profile] = {}
-    # A file that was copied by hand repeats an id, which stays with the file it was made for.
-    for stem in sorted(files, key=lambda stem: files[stem].id.partition(".")[0] not in (stem, "")):
-        file = files[stem]
-        card_path = cards.get(stem_among(cards, file.card) or "") if file.card else None
-        claims = (file.id or stem_without_marks(paths[stem].stem), stem, f"{stem}.file")
-        identity = next(claim for claim in claims if claim not in found)
-        is_shipped = paths[stem].is_relative_to(SHIPPED)
-        found[identity] = Profile(identity, stem, file, card_path, is_shipped, library.cards)
-    return dict(sorted(found.items(), key=lambda item: item[1].name.casefold()))
+def everyone(library: Library, *, looks_closely: bool = False) -> Mapping[str, Profile]:
+    """By their ids, in the order of their names. Looking closely takes longer the more they are."""
+    sets = (library.characters, library.cards)
+    for file_set in sets:
+        file_set.sweep(is_whole=looks_closely)
+    return _derived(library, _profiles, sets)
+
+
+def _profiles(library: Library) -> dict[str, Profile]:
+    first_ids: dict[str, str] = {}
+    if not library.identities.are_recorded:
+        first_ids = migration.earlier_ids(library)
+        migration.mend_references(library)
+    files, paths, cards = library.selectable_characters(), library.characters.paths(), library.cards
+    # A file that is broken today must have its id once it has been mended.
+    stated = {stem: files[stem].id if stem in files else "" for stem in first_ids or files}
+    ids = library.identities.of({s: id for s, id in stated.items() if s not in _NOBODY}, first_ids)
+    card_paths, shipped, found = cards.paths(), str(SHIPPED), []
+    for stem in files.keys() & ids.keys() & paths.keys():
+        card = files[stem].card and stem_among(card_paths, files[stem].card)
+        path, read = (card_paths[card], cards.as_swept(card)) if card else (None, None)
+        is_shipped = str(paths[stem]).startswith(shipped)
+        found.append(Profile(ids[stem], stem, files[stem], path, is_shipped, read or _NO_CARD))
+    return {p.id: p for p in sorted(found, key=lambda p: (p.name.casefold(), p.stem))}
 
 
 def find(library: Library, identity: str) -> Profile | None:
@@ -97,6 +117,7 @@ def called(profiles: list[Profile], name: str) -> Profile | None:
     """The character who bears this name now."""
     wanted, stem = name.strip().casefold(), file_stem(name)
     bearers = [p for p in profiles if p.name.casefold() == wanted]
+    bearers = bearers or [p for p in profiles if p.char.casefold() == wanted]
     bearers = bearers or [p for p in profiles if p.stem == stem and not p.file.name]
     return min(bearers, key=lambda profile: profile.stem != stem, default=None)
 
@@ -120,6 +141,12 @@ def named(library: Library, name: str) -> Profile | None:
 
 
 def broken_files(library: Library) -> list[Broken]:
+    for file_set in (sets := list(library.file_sets.values())):
+        file_set.sweep(is_whole=True)
+    return _derived(library, _broken_files, sets)
+
+
+def _broken_files(library: Library) -> list[Broken]:
     found = []
     for kind, file_set in library.file_sets.items():
         for stem, path in sorted(file_set.paths().items()):

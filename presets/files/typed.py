@@ -47,7 +47,7 @@ def read_typed(typed: Mapping[str, object]) -> Json:
         label, value = CHAT_SETTINGS.get(name, name), text
         if name in CHAT_SETTINGS:
             value = typed_number(str(text), label, is_whole=name in _WHOLE)
-        if name == "max_tokens" and value == 0:
+        if name == "max_tokens" and isinstance(value, int) and value < 1 and value != -1:
             raise RequestError(f"{label} must be at least 1. Leave it empty for the usual one.")
         try:
             values |= read_sampling({name: value})

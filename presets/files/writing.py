@@ -1,8 +1,9 @@
 """Writes files into the data folder."""
 
 import json
+import os
 import tempfile
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
@@ -34,29 +35,28 @@ def as_json(document: Json) -> bytes:
     return json.dumps(document, ensure_ascii=False, indent=2).encode(errors="replace") + b"\n"
 
 
-def target_of(folder: Path, place: str) -> Path:
+def _targets(folder: Path, places: Iterable[str]) -> dict[str, Path]:
     """A file that the user named "Maren.toml" is the same as our "maren.toml"."""
-    wanted = folder / place
-    alike = (
-        path
-        for path in wanted.parent.glob("*")
-        if (file_stem(path.stem), path.suffix.lower()) == (wanted.stem, wanted.suffix)
-    )
-    return max(alike, default=wanted)
+    stored = {}
+    for kind in {place.partition("/")[0] for place in places}:
+        for name in sorted(os.listdir(folder / kind)) if (folder / kind).is_dir() else ():
+            stem, suffix = os.path.splitext(name)
+            stored[f"{kind}/{file_stem(stem)}{suffix.lower()}"] = f"{kind}/{name}"
+    return {place: folder / stored.get(place, place) for place in places}
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """All are written before any is put in place: a full disk or a reader never meets half."""
     folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as scratches:
-        moves = []
-        for place, data in files.items():
-            target = target_of(folder, place)
-            target.parent.mkdir(exist_ok=True)
-            new = Path(
-                scratches.enter_context(tempfile.TemporaryDirectory(dir=target.parent)), "new"
-            )
-            new.write_bytes(data)
+    with ExitStack() as cleanup:
+        moves, scratches = [], dict[Path, Path]()
+        for place, target in _targets(folder, files).items():
+            if target.parent not in scratches:
+                target.parent.mkdir(exist_ok=True)
+                scratch = tempfile.TemporaryDirectory(prefix=".", dir=target.parent)
+                scratches[target.parent] = Path(cleanup.enter_context(scratch))
+            new = scratches[target.parent] / target.name
+            new.write_bytes(files[place])
             moves.append((new, target))
         for new, target in moves:
             move_into_place(new, target)

@@ -9,12 +9,13 @@ from tapster.native.errors import RequestError
 from tapster.native.settings import tidy_key
 from tapster.presets.files import roster
 from tapster.presets.files.cards import set_field
-from tapster.presets.files.draft import Draft, TomlFile
+from tapster.presets.files.draft import Draft
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.file_set import stem_among
 from tapster.presets.files.library import Library
 from tapster.presets.files.roster import Profile
 from tapster.presets.files.schema import FORMAT_PARTS
+from tapster.presets.files.toml_file import TomlFile
 from tapster.presets.files.typed import CHAT_SETTINGS, read_typed
 from tapster.presets.files.writing import changing
 from tapster.presets.managing.versions import changed_fields, version_of

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from tapster.presets.files import roster
+from tapster.presets.files import keepsakes, recycling, roster
 from tapster.presets.files.cards import set_field
 from tapster.presets.files.draft import Draft, is_card_shared, remove_preset
 from tapster.presets.files.library import SHIPPED, Library
@@ -11,7 +11,9 @@ from tapster.presets.files.writing import changing
 
 def rename(library: Library, identity: str, name: str) -> None:
     with changing(library, "The character was not renamed"):
-        draft = Draft(library, roster.require(library, identity))
+        if (profile := roster.require(library, identity)).name == name.strip():
+            return
+        draft = Draft(library, profile)
         draft.require_free(name.strip())
         draft.rename(name.strip())
         draft.save()
@@ -34,12 +36,14 @@ def duplicate(library: Library, identity: str) -> str:
         return draft.id
 
 
-def delete(library: Library, identity: str) -> None:
-    """With its card and portrait, unless another character uses them."""
+def delete(library: Library, identity: str) -> str:
+    """With its card and portrait, unless another uses them. Gives the id to undo it by."""
     with changing(library, "The character was not deleted"):
         profile = roster.require(library, identity)
         card = None if is_card_shared(library, profile) else profile.card_path
+        undo_id = recycling.keep(library, keepsakes.of_character(library, profile), "deleted")
         remove_preset(library, profile.stem)
         if card and not card.is_relative_to(SHIPPED):
             card.unlink()
             card.with_suffix(".png").unlink(missing_ok=True)
+        return undo_id

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from tapster.presets.files import roster
 from tapster.presets.files.cards import as_current_card, new_card, set_field
-from tapster.presets.files.draft import TomlFile
 from tapster.presets.files.file_set import stem_among
 from tapster.presets.files.library import Library
 from tapster.presets.files.lore_writing import written_entry
 from tapster.presets.files.lorebooks import LoreEntry, entry_list, raw_entries, read_entry
 from tapster.presets.files.roster import Profile
 from tapster.presets.files.schema import nearest
+from tapster.presets.files.toml_file import TomlFile
 from tapster.presets.files.writing import as_json, changing
 from tapster.presets.managing.stored import path_of
 from tapster.presets.settings.forms import Json

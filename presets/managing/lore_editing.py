@@ -4,6 +4,7 @@ A book is named by its stem, or by "card:" and a character's id for the one insi
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -33,6 +34,10 @@ from tapster.presets.managing.versions import changed_fields, version_of
 from tapster.presets.settings.forms import Json
 
 IN_CARD = "card:"
+_COMMAS = ",\uff0c\u3001\u060c"
+_KEY = re.compile(
+    rf'\s*(?:"((?:[^"]|"")*+)"|(/.{{1,1000}}?/[gimsuy]*|[^{_COMMAS}]+?))\s*(?:[{_COMMAS}]|\Z)'
+)
 
 
 @dataclass(frozen=True)
@@ -96,11 +101,21 @@ class EntryForm:
     version: str = ""
 
 
+def _quoted(key: str) -> str:
+    return '"' + key.replace('"', '""') + '"'
+
+
+def _typed_keys(text: str) -> list[str]:
+    """At commas of any script, except for those between quotes or inside a /regex/."""
+    keys = (plain or quoted.replace('""', '"') for quoted, plain in _KEY.findall(text))
+    return list(filter(None, map(str.strip, keys)))
+
+
 def _shown(value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else ""
     if isinstance(value, tuple):
-        return ", ".join(value)
+        return ", ".join(key if _typed_keys(key) == [key] else _quoted(key) for key in value)
     return "" if value is None else value if isinstance(value, str) else f"{value:.12g}"
 
 
@@ -117,6 +132,8 @@ def _typed(name: str, text: str) -> Any:
         return bool(text)
     if spec.kind == "choice" and text not in spec.choices:
         raise RequestError(f"{spec.label}: {text[:40]!r} is not one of the choices.")
+    if spec.kind == "keys":
+        return _typed_keys(text)
     if spec.kind != "number":
         return text
     if not text.strip():
@@ -190,6 +207,8 @@ def save_entry(library: Library, book: str, form: EntryForm) -> str:
         entries = _addressed(document)
         if form.uid and form.uid not in entries:
             raise ValueError("it has been deleted. Save its text as a new entry")
+        if not form.values.get("content", "unchanged").strip():
+            raise ValueError("it needs a text. To be rid of an entry, delete it")
         uid = form.uid or _add_entry(document, entries)
         raw = entries[uid]
         version = form.version if form.uid else ""

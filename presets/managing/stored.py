@@ -1,17 +1,19 @@
 """Lists, renames, copies, edits and deletes lorebooks, sampler presets and formats."""
 
 import tomllib
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tapster.presets.files import roster
-from tapster.presets.files.draft import TomlFile
+from tapster.presets.files import keepsakes, recycling, roster
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.file_set import stem_among
 from tapster.presets.files.library import SHIPPED, Library
 from tapster.presets.files.names import file_stem
 from tapster.presets.files.schema import Format, read_sampling
+from tapster.presets.files.toml_file import TomlFile
 from tapster.presets.files.writing import changing, free_stem, write_files
 from tapster.presets.managing.versions import Stale, digest
 
@@ -33,12 +35,16 @@ def listing(library: Library, kind: str) -> list[Stored]:
     with changing(library, "The files cannot be listed"):
         paths, uses = _paths(library, kind), _uses(library, kind)
         names = {profile.stem: profile.name for profile in roster.everyone(library).values()}
+        users = defaultdict[str, list[str]](list)
+        for user, used in uses.items():
+            for stem in dict.fromkeys(used):
+                users[stem].append(names.get(user, user))
         return [
             Stored(
                 kind,
                 stem,
                 path.is_relative_to(SHIPPED),
-                tuple(names.get(user, user) for user, used in uses.items() if stem in used),
+                tuple(users[stem]),
                 library.file_sets[kind].problem(path),
             )
             for stem, path in sorted(paths.items())
@@ -51,7 +57,7 @@ def path_of(library: Library, kind: str, stem: str) -> Path:
     raise ValueError(f"there is no {stem[:100]!r} among the {kind}")
 
 
-def _paths(library: Library, kind: str) -> dict[str, Path]:
+def _paths(library: Library, kind: str) -> Mapping[str, Path]:
     if kind not in _KEYS:
         raise ValueError(f"{kind[:100]!r} is no kind of file")
     return library.file_sets[kind].paths()
@@ -108,13 +114,29 @@ def duplicate(library: Library, kind: str, stem: str) -> str:
         return new
 
 
-def delete(library: Library, kind: str, stem: str) -> None:
-    """Characters stop naming it, unless it only hid a shipped one, which they then get."""
+def attach(library: Library, kind: str, stem: str, users: list[str]) -> None:
+    """To those of these characters' files that still exist, and have chosen no other sampler."""
+    files, uses = {}, _uses(library, kind)
+    for user in users:
+        if user in uses and stem not in uses[user] and not (kind == "samplers" and uses[user]):
+            file = TomlFile(library.characters.paths()[user])
+            file.put(_KEYS[kind], stem if kind == "samplers" else [*uses[user], stem])
+            files[f"characters/{user}.toml"] = file.as_bytes()
+    write_files(library.folder, files)
+
+
+def delete(library: Library, kind: str, stem: str, chats: tuple[str, ...] = ()) -> str:
+    """Characters stop naming it, unless it only hid a shipped one. Gives the id to undo it by."""
     with changing(library, "It was not deleted"):
         path = _own_path(library, kind, stem)
+        ids = {profile.stem: profile.id for profile in roster.everyone(library).values()}
+        users = tuple(ids.get(s, s) for s, used in _uses(library, kind).items() if stem in used)
+        kept = replace(keepsakes.of_file(library, kind, stem), users=users, chats=chats)
+        undo_id = recycling.keep(library, kept, "deleted")
         if not (SHIPPED / kind / f"{stem}{path.suffix.lower()}").exists():
             write_files(library.folder, _pointed_elsewhere(library, kind, stem, ""))
         path.unlink()
+        return undo_id
 
 
 def read_text(library: Library, kind: str, stem: str) -> tuple[str, str]:

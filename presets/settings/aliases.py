@@ -50,6 +50,7 @@ ALIASES: dict[str, dict[str, Form]] = {
         ),
         "n_probs": lambda value: integer(value) or None,
     },
+    "logprobs_after_samplers": {"post_sampling_probs": forms.switch},
     "cache_mode": {"cache_mode": lambda value: forms.text(value).lower()},
     "lora": {"lora": forms.adapters},
     "temperature": _named(number, "temperature"),

@@ -11,7 +11,6 @@ REFUSED: dict[str, dict[str, tuple[Any, ...]]] = {
     "this older form; send pictures in images or multimodal_data": {"image_data": EMPTY},
     "this field": {
         **dict.fromkeys(("suffix", "n_indent", "reasoning_budget_message"), EMPTY),
-        "post_sampling_probs": EMPTY,
         **dict.fromkeys(("grammar_lazy", "grammar_triggers", "guided_whitespace_pattern"), EMPTY),
         "t_max_predict_ms": (0, -1),
         "chat_template": EMPTY,

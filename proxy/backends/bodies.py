@@ -25,6 +25,7 @@ _OWN = (
     "stop_at_eos",
     "show_special",
     "logprobs",
+    "logprobs_after_samplers",
     "cache_mode",
 )
 _NEUTRAL = dict(Sampling()) | {name: getattr(EngineRequest(), name) for name in _OWN}

@@ -44,9 +44,11 @@ class Block:
 class BlockEncoder(ABC):
     """A subclass gives the JSON for each step. A whole answer takes the same steps."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, body: Json) -> None:
+        self.body = body
         self.model, self.id = model, secrets.token_hex(12)
         self.blocks: list[Block] = []
+        self.reasoning_tokens = 0
         self._has_started = False
 
     @abstractmethod
@@ -93,6 +95,7 @@ class BlockEncoder(ABC):
         else:
             block = Block("reasoning" if part.is_reasoning else "text", len(self.blocks))
             text = part.text
+            self.reasoning_tokens += len(part.tokens) * part.is_reasoning
             is_new = bool(text) and not (self.blocks and self.blocks[-1].kind == block.kind)
         chunks = [*self._close_last(), *self.opened(block)] if is_new else []
         if is_new:
@@ -110,7 +113,7 @@ class BlockDialect:
     count_path: str
     # Rewrites a body as OpenAI's chat route would take it.
     as_chat: Callable[[Json], Json]
-    encoder: Callable[[str], BlockEncoder]
+    encoder: Callable[[str, Json], BlockEncoder]
 
 
 class BlockApi:
@@ -131,7 +134,7 @@ class BlockApi:
         stream = optional(body, "stream", forms.switch, False)
         completion = await self._requests.start(http, body, self._read(http, body))
         return Delivery(
-            completion, self.dialect, self._api.encoder(completion.model), stream=stream
+            completion, self.dialect, self._api.encoder(completion.model, body), stream=stream
         )
 
     async def _count(self, http: HttpRequest) -> Response:

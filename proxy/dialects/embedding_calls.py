@@ -101,8 +101,11 @@ async def embed(body: Json, embedders: Embedders) -> Json:
 
 async def embed_as_kobold(body: Json, embedders: Embedders) -> Json:
     """SillyTavern sends an empty list to learn the model's name."""
-    if body.get("input") != []:
-        return await embed(body, embedders)
+    if (given := body.get("input")) != []:
+        # One empty message must not cost a chat its whole batch. Some models have no token for it.
+        if isinstance(given, list):
+            body = body | {"input": [" " if item == "" else item for item in given]}
+        return await embed(body | {"input": " "} if given == "" else body, embedders)
     # A remote backend tells its model's name only with an answer.
     answer = await embed({**body, "input": "name"}, embedders)
     return answer | {"data": [], "usage": dict.fromkeys(answer["usage"], 0)}

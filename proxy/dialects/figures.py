@@ -1,5 +1,6 @@
 """The parts of an answer that every dialect spells alike."""
 
+import math
 from dataclasses import replace
 
 from tapster.native.errors import PromptTooLong
@@ -71,11 +72,23 @@ def spelled(token: Token) -> str:
     return token.piece.decode(errors="replace")
 
 
-def probabilities(tokens: tuple[Token, ...]) -> list[Json]:
+def probabilities(tokens: tuple[Token, ...], *, after_samplers: bool = False) -> list[Json]:
+    if after_samplers:
+        # llama-server gives plain chances then, and leaves out what the samplers have cut.
+        return [
+            _chance(token)
+            | {"top_probs": [c for c in map(_chance, token.alternatives) if c["prob"]]}
+            for token in tokens
+        ]
     return [
         {**_probability(token), "top_logprobs": list(map(_probability, token.alternatives))}
         for token in tokens
     ]
+
+
+def _chance(token: Token) -> Json:
+    described = _probability(token)
+    return {"prob": math.exp(described.pop("logprob") or 0)} | described
 
 
 def _probability(token: Token) -> Json:

@@ -64,7 +64,10 @@ class LlamaCppEncoder:
         tokens = [token.id for token in text.tokens] if with_tokens else []
         content = {"index": index, "content": text.text, "tokens": tokens, "stop": False}
         if self._completion.has_logprobs and text.tokens:
-            content["completion_probabilities"] = figures.probabilities(text.tokens)
+            after = self._completion.replies[index].request.logprobs_after_samplers
+            content["completion_probabilities"] = figures.probabilities(
+                text.tokens, after_samplers=after
+            )
         return content
 
     def chunks(self, index: int, event: Event) -> list[Json]:

@@ -53,11 +53,12 @@ class OpenAiEncoder(ABC):
         self._begun: set[int] = set()
         self._dones: dict[int, Done] = {}
         self._model = ""
-        self._with_logprobs = False
+        self._with_logprobs = self._after_samplers = False
 
     def attach(self, completion: Completion) -> None:
         """The model and the settings in force are known only once the replies have started."""
         self._model, self._with_logprobs = completion.model, completion.has_logprobs
+        self._after_samplers = completion.replies[0].request.logprobs_after_samplers
 
     @abstractmethod
     def _content(self, index: int, parts: list[Part], *, streamed: bool) -> Json: ...
@@ -188,7 +189,7 @@ class ChatEncoder(OpenAiEncoder):
         return {"delta" if streamed else "message": said}
 
     def _logprobs(self, index: int, tokens: tuple[Token, ...]) -> Json:
-        return {"content": figures.probabilities(tokens)}
+        return {"content": figures.probabilities(tokens, after_samplers=self._after_samplers)}
 
 
 def _calls(pieces: list[ToolCallPiece], *, streamed: bool) -> list[Json]:

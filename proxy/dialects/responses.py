@@ -107,8 +107,8 @@ def _item(block: Block, status: str) -> Json:
 
 
 class _Encoder(BlockEncoder):
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
+    def __init__(self, model: str, body: Json) -> None:
+        super().__init__(model, body)
         self._numbers, self._created = count(), int(time.time())
 
     def _event(self, name: str, **fields: Any) -> Json:
@@ -123,7 +123,9 @@ class _Encoder(BlockEncoder):
     def _response(self, status: str) -> Json:
         head = {"id": f"resp_{self.id}", "object": "response", "created_at": self._created}
         output = [_item(block, "completed") for block in self.blocks]
-        return head | {"model": self.model, "status": status, "output": output}
+        usual = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+        asked = {name: self.body.get(name, value) for name, value in usual.items()}
+        return head | asked | {"model": self.model, "status": status, "output": output}
 
     def started(self, progress: Progress | None) -> list[Json]:
         response = self._response("in_progress")
@@ -156,10 +158,12 @@ class _Encoder(BlockEncoder):
     def answer(self, done: Done) -> Json:
         read, written = done.usage.prompt_tokens, done.usage.reply_tokens
         is_cut = done.finish == "length"
+        cached = {"cached_tokens": done.usage.cached_tokens, "cache_write_tokens": 0}
+        thought = {"reasoning_tokens": self.reasoning_tokens}
         usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
         return self._response("incomplete" if is_cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "usage": usage | {"input_tokens_details": {"cached_tokens": done.usage.cached_tokens}},
+            "usage": usage | {"input_tokens_details": cached, "output_tokens_details": thought},
         }
 
 

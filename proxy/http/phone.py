@@ -19,8 +19,7 @@ log = logging.getLogger(__name__)
 
 # The likeliest first. The last is often a virtual machine's.
 _HOME_NETWORKS = [
-    ipaddress.ip_network(network)
-    for network in ("192.168.0.0/16", "10.0.0.0/8", "172.16.0.0/12")
+    ipaddress.ip_network(network) for network in ("192.168.0.0/16", "10.0.0.0/8", "172.16.0.0/12")
 ]
 # Serves these sockets in place of those that it was given before.
 Serve = Callable[[list[socket.socket]], Awaitable[None]]

@@ -79,6 +79,7 @@ class Repo:
     def __init__(self, listing: Listing) -> None:
         self.name, files = listing.repo, [*listing.files]
         if not (models := gguf_names.list_models(files)):
+            gguf_names.refuse_pieces(files, self.name)
             raise RequestError(
                 f"{self.name} has no GGUF model. Search for its name, which finds the GGUFs that "
                 "others have made of it."

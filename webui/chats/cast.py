@@ -1,7 +1,7 @@
 """Who is in a chat, and whose turn it is."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,7 +23,7 @@ class Cast:
     chat: Chat
     persona: Persona
     library: Library
-    everyone: dict[str, Profile]
+    everyone: Mapping[str, Profile]
 
     @classmethod
     def of(cls, chat: Chat, store: ChatStore, library: Library) -> "Cast":

@@ -1,7 +1,6 @@
 """The pictures in a chat. One that has no message yet waits for the next that is sent."""
 
 import io
-import re
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -14,7 +13,16 @@ from tapster.webui.chats.records import Line
 from tapster.webui.limits import MOST_PICTURES
 
 _LONGEST_SIDE = 1536
-_METADATA = re.compile(rb"Exif\0\0|ns\.adobe\.com/xap|Photoshop 3\.0")
+_END_OF_JPEG = b"\xff\xd9"
+
+
+def _is_bare_jpeg(raw: bytes) -> bool:
+    # Imported late, as most servers never see a picture.
+    from PIL import Image
+
+    with Image.open(io.BytesIO(raw)) as image:
+        segments = [name for name, _ in getattr(image, "applist", ())]
+        return image.format == "JPEG" and segments in ([], ["APP0"]) and raw.endswith(_END_OF_JPEG)
 
 
 def as_jpeg(raw: bytes) -> bytes:
@@ -26,7 +34,7 @@ def as_jpeg(raw: bytes) -> bytes:
         raise RequestError(f"The picture was not added: {error}.") from error
     is_small = max(pixels.size) <= _LONGEST_SIDE
     # So that a chat's pictures lose nothing however often it is exported and imported.
-    if is_small and picture.media_type == "image/jpeg" and not _METADATA.search(raw):
+    if is_small and _is_bare_jpeg(raw):
         return raw
     file = io.BytesIO()
     pixels.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))

@@ -12,7 +12,7 @@ from pathlib import Path
 from tapster.native.errors import OutOfMemory, StartupError
 from tapster.native.process.exits import explain_exit, last_words_log
 from tapster.proxy.download import only_writer
-from tapster.proxy.models.files import checkpoint
+from tapster.proxy.models.files import checkpoint, gguf_names
 from tapster.proxy.progress import reporting
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,7 @@ def projector_of(converted: Path) -> Path:
 def require_checkpoint(source: str, files: list[str], quant: str | None) -> None:
     """For a folder or repo that has no GGUF: refuse it unless converting can give what is asked."""
     if checkpoint.WEIGHTS not in files and checkpoint.WEIGHTS_INDEX not in files:
+        gguf_names.refuse_pieces(files, source)
         raise StartupError(
             f"{source} has no GGUF model and no {checkpoint.WEIGHTS} to convert. "
             "Instead, use a GGUF of the model."

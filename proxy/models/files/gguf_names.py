@@ -16,6 +16,7 @@ _PREFERRED = (
 )
 
 _PROJECTOR_QUANTS = ("F16", "FP16", "BF16", "Q8_0", "F32")
+_PIECE = re.compile(r"\.gguf(\.part\d+of\d+|-split-[a-z]+)\Z", re.IGNORECASE)
 _NO_NAME = ("mmproj", "model", "ud", "i1")
 
 _QUANT = re.compile(
@@ -38,6 +39,16 @@ def model_name(file: str) -> str:
 def list_models(files: Iterable[str]) -> list[str]:
     """The first part of each model among `files`, which are relative paths with slashes."""
     return sorted({parts_of(file)[0] for file in files if _is_model(file)})
+
+
+def refuse_pieces(files: Iterable[str], source: str) -> None:
+    """Some publishers cut a large GGUF's bytes into pieces, which are no GGUFs themselves."""
+    if piece := next((file for file in sorted(files) if _PIECE.search(file)), None):
+        raise StartupError(
+            f"{source} holds a model in pieces, such as {PurePosixPath(piece).name}. They are "
+            "sound, but must first be joined in order into one .gguf file, with cat or with "
+            "Windows' copy /b."
+        )
 
 
 def list_projectors(files: Iterable[str]) -> list[str]:

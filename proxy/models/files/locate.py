@@ -65,6 +65,7 @@ def _split_quant(name: str) -> tuple[str, str | None]:
 
 
 def _from_file(path: Path) -> ModelFile:
+    gguf_names.refuse_pieces([path.name], str(path))
     parts = [path.with_name(part) for part in parts_of(path.name)]
     if missing := [part.name for part in parts if not part.is_file()]:
         raise StartupError(

@@ -19,6 +19,13 @@ def constrained(engine, kind, source, seed=0, tokens=200, **sampling):
     ("kind", "source", "pattern"),
     [
         ("gbnf", 'root ::= "{" "}"', r"\{\}"),
+        ("gbnf", "root ::= <[72]> <[105]>", "Hi"),
+        (
+            "gbnf",
+            'root ::= "a" <[48-50,57]>{2} ( !<[0-119,121-999]> | "y" ) "z"',
+            "a[0129]{2}[xy]z",
+        ),
+        ("gbnf", 'root ::= "a"{2}{2} "b"?+ "c"', "aaaab*c"),
         ("gbnf", 'root ::= word "s!"\r\nword ::= [r-t]{1,3} # plural', "[r-t]{1,3}s!"),
         ("gbnf", r'root ::= "\u00e9\x41\[\n" [\]\-/] .', r"éA\[\n[]/-](?s:.)"),
         ("gbnf", 'root ::= "(" start ")"\nstart ::= root | "x" | "y" | "z"', r"(\(+)[xyz]\)+"),
