@@ -11,37 +11,63 @@ from pathlib import Path
 from tapster.native.errors import RequestError, StartupError, TapsterError
 from tapster.presets.files import roster
 from tapster.presets.files.library import SHIPPED, Library
+from tapster.presets.importing.outcome import OnClash
 from tapster.presets.managing import exporting
 from tapster.proxy.config import Config
 from tapster.proxy.http.inspection import LAST_PROMPT_PATH
 from tapster.webui import extension
-from tapster.webui.chats.importing import import_chat_file
+from tapster.webui.chats.signing import opened_store
+from tapster.webui.moving.backup import write_backup
+
+# By the number of ways out of a clash.
+_REMEDIES = {
+    1: "Add --keep-both to import it again.",
+    2: "Add --force to replace it, --keep-both, or --name NAME.",
+}
 
 
 def import_files(config: Config, options: argparse.Namespace) -> int:
-    library, failed = Library(config.data_dir), False
-    for path in options.files:
-        try:
-            print(_import_one(path, library, options))
-        except (TapsterError, OSError) as error:
-            print(f"tapster: {error}", file=sys.stderr)
-            failed = True
-    return 1 if failed else 0
-
-
-def _import_one(path: Path, library: Library, options: argparse.Namespace) -> str:
     # Imported here, to keep Pillow out of the server's memory.
-    from tapster.presets.importing.importer import import_file
-    from tapster.presets.importing.outcome import IsAChat
+    from tapster.webui.moving.arrivals import Wishes, import_all
+    from tapster.webui.moving.trees import of_file
 
+    library = Library(config.data_dir)
+    on_clash = OnClash.REPLACE if options.force else OnClash.REFUSE
+    wishes = Wishes(OnClash.KEEP_BOTH if options.keep_both else on_clash, options.name)
+    sources = [(str(p), p if p.is_dir() else of_file(p)) for p in options.files]
     try:
-        imported = import_file(
-            path, library, name=options.name, replace=options.force, keep_both=options.keep_both
-        )
-    except IsAChat:
-        return import_chat_file(library, path.name, path.read_bytes())
-    stored = f"\n  Stored as {', '.join(imported.files)}" if imported.files else ""
-    return f"{path}: {imported.report}{stored}"
+        with opened_store(library) as store:
+            reports = import_all(sources, library, store, wishes)
+    except TapsterError as error:
+        raise StartupError(str(error)) from error
+    for report in reports:
+        stored = [f"Stored as {', '.join(report.places)}"] * bool(report.places)
+        text = "\n  ".join([f"{report.file_name}: {report.text}", *stored, *report.details])
+        if report.choices:
+            print(f"tapster: {text} {_REMEDIES[len(report.choices)]}", file=sys.stderr)
+        elif report.failed:
+            print(f"tapster: {text}", file=sys.stderr)
+        else:
+            print(text)
+    return int(any(report.failed or report.choices for report in reports))
+
+
+def back_up(config: Config, options: argparse.Namespace) -> int:
+    library, target = Library(config.data_dir), options.file
+    if not config.data_dir.is_dir():
+        raise StartupError(f"There is no data folder at {config.data_dir}.")
+    try:
+        with opened_store(library) as store, target.open("xb") as file:
+            try:
+                write_backup(file, library, store)
+            except BaseException:
+                file.close()
+                target.unlink()
+                raise
+    except (OSError, TapsterError) as error:
+        raise StartupError(f"{target} was not written. {error}") from error
+    print(f"Wrote {target}. To restore it, import it.")
+    return 0
 
 
 def list_files(config: Config, _: argparse.Namespace) -> int:

@@ -29,9 +29,16 @@ from tapster.proxy.serving.problems import Problems
 
 _INTERRUPTED = 130
 _COMMANDS = {
-    "import": (commands.import_files, "Store cards, lorebooks and other programs' presets."),
+    "import": (
+        commands.import_files,
+        "Store cards, chats, presets, a backup or SillyTavern's folder.",
+    ),
+    "backup": (commands.back_up, "Write all characters, chats and presets into one zip."),
     "list": (commands.list_files, "Show what is stored, and what is wrong with any of it."),
-    "export": (commands.export_card, "Write a character or lorebook as .json, .png or .charx."),
+    "export": (
+        commands.export_card,
+        "Write a character or lorebook as .json, .png, .charx or .zip.",
+    ),
     "last-prompt": (commands.show_last_prompt, "Print a running server's last prompt."),
     "install-extension": (commands.install_extension, "Add Tapster's extension to SillyTavern."),
 }
@@ -55,6 +62,8 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
         )
     elif name == "export":
         parser.add_argument("card", metavar="NAME")
+        parser.add_argument("file", type=Path, metavar="FILE")
+    elif name == "backup":
         parser.add_argument("file", type=Path, metavar="FILE")
     elif name == "install-extension":
         parser.add_argument("folder", type=Path, metavar="FOLDER", help="SillyTavern's folder")

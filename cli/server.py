@@ -7,7 +7,7 @@ import signal
 import socket
 import ssl
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from tapster.cli.log_file import log_to_file
 from tapster.cli.starting import Start, load_first_model, plan_start
 from tapster.native.cache.disk.file_names import KEPT_DAYS
 from tapster.native.stop_signals import STOP_SIGNALS, on_console_close
+from tapster.presets.files import roster
+from tapster.presets.files.library import Library
 from tapster.proxy.config import Config
 from tapster.proxy.http.keys import Keys
 from tapster.proxy.http.origins import Origins
@@ -38,6 +40,7 @@ from tapster.webui.site import Site
 
 log = logging.getLogger(__name__)
 
+_WATCH_SECONDS = 10
 _READY = """
 Tapster is serving {what}. Chat at {url}, or in SillyTavern choose one:
 
@@ -97,7 +100,7 @@ class Server(uvicorn.Server):
         self.config.ssl = self._around.tls
         await super().startup(sockets)
         works = [self._load_and_watch(), look_after_cache(self._service)]
-        works.append(self._controls.phone.restore())
+        works += [self._controls.phone.restore(), _watch_characters(self._service.library)]
         if not self._around.folder_problem:
             works.append(handover.receive(self._controls.models, self._around.url))
         self._tasks = list(map(asyncio.create_task, works))
@@ -159,6 +162,14 @@ class Server(uvicorn.Server):
 
     def stop(self, *_: object) -> None:
         self.should_exit = True
+
+
+async def _watch_characters(library: Library) -> None:
+    """A request looks at only some of a large library's files, so this looks at them all."""
+    while True:
+        with suppress(OSError):
+            await asyncio.to_thread(roster.everyone, library, looks_closely=True)
+        await asyncio.sleep(_WATCH_SECONDS)
 
 
 def serve(config: Config, problems: Problems, *, is_program: bool = False) -> None:

@@ -1,6 +1,5 @@
 """Mutated input gets an answer or a named refusal, and never any other exception."""
 
-import io
 import json
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from tapster.presets.families.tools.grammar import tool_constraint
 from tapster.presets.families.tools.reader import CallReader
 from tapster.presets.files.library import SHIPPED, Library
 from tapster.presets.importing.containers import png_card
-from tapster.presets.importing.importer import import_stream
 from tapster.proxy.backends import bodies
 from tapster.proxy.backends.kinds import KINDS
 from tapster.proxy.config import load_config
@@ -37,6 +35,7 @@ from tests.support.fuzzing import (
     is_taken_and_refused,
     mutated,
 )
+from tests.support.importing import import_bytes
 from tests.webui.test_jsonl import HEADER, NAMES, ROWS
 
 CARD = json.loads((SHIPPED / "cards/pell-hartwick.json").read_text("utf-8"))
@@ -105,15 +104,16 @@ def test_cards(tmp_path):
     )
 
     def attempt(raw):
-        import_stream(io.BytesIO(raw), Path("card"), library, name="card", replace=True)
+        import_bytes(raw, "card", library, name="card", replace=True)
 
     assert is_taken_and_refused(files, attempt, count=500)
 
 
 def test_chat_files():
     def attempt(rows):
-        chat, lines = jsonl.read_chat("\n".join(map(json.dumps, rows)).encode(), "m", "t")
-        _, again = jsonl.read_chat(jsonl.write_chat(chat, lines, NAMES), "m", "t")
+        file = jsonl.read_chat("\n".join(map(json.dumps, rows)).encode(), "t")
+        lines = list(file.lines())
+        again = jsonl.read_chat(jsonl.write_chat(file.chat, lines, NAMES), "t").lines()
         assert [line.swipes for line in again] == [line.swipes for line in lines]
 
     files = st.tuples(*(st.just(row) | mutated(row) for row in (HEADER, *ROWS)))

@@ -18,6 +18,8 @@ from tapster.proxy.http.errors import HttpError
 from tapster.webui.limits import MOST_FORM_BYTES, MOST_MESSAGE_CHARACTERS
 from tapster.webui.rendering import HEADERS
 
+_MOST_FILES = 10_000
+
 
 def tidy(text: str) -> str:
     if len(text) > MOST_MESSAGE_CHARACTERS:
@@ -60,7 +62,7 @@ def form_route(
             raise HttpError(411, "A form must state its length.")
         if int(request.headers.get("content-length", 0)) > most_bytes:
             raise HttpError(413, f"That is over the limit of {most_bytes >> 20} MiB.")
-        async with request.form(max_part_size=MOST_FORM_BYTES) as form:
+        async with request.form(max_files=_MOST_FILES, max_part_size=MOST_FORM_BYTES) as form:
             try:
                 if inspect.iscoroutinefunction(handle):
                     response: Response = await handle(request, Posted(form))

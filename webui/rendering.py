@@ -1,5 +1,7 @@
 """Templates, and the answers that the page's routes give. Render in a thread, never on the loop."""
 
+import re
+import zlib
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +17,8 @@ from tapster.presets.building.macros import expand
 from tapster.presets.files.roster import Profile
 from tapster.presets.managing.exporting import Export
 from tapster.proxy.serving.history import in_time_words
+from tapster.webui.chats.asking import joint
+from tapster.webui.chats.records import Line
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -35,9 +39,24 @@ def segment(text: str) -> str:
     return quote(text, safe="")
 
 
+def _plain(text: str) -> str:
+    """Without Markdown's marks, tags, and the brackets and quotes that cards list traits in."""
+    text = re.sub(r'"\s*\+\s*"', ", ", re.sub(r"<[^<>]*>|[*_#`]", "", text))
+    text = re.sub(r'\("|\s*=\s*', ": ", re.sub(r'"\)', ".", text))
+    return " ".join(re.sub(r'[][{}"]', "", text).split())
+
+
 def _blurb(person: Profile) -> str:
     text = person.card.personality or person.card.scenario or person.card.description
-    return expand(text[:400], {"char": person.char, "user": "you"})
+    return _plain(expand(text[:400], {"char": person.char, "user": "you"}))
+
+
+def _joints(line: Line) -> str:
+    """As classes, the white space around a story's passage. Markdown drops it."""
+    text = joint(line) + line.swipe.text
+    spaces = {"after": text.removesuffix(text.lstrip()), "before": text[len(text.rstrip()) :]}
+    kinds = {side: "break" if "\n" in space else "space" for side, space in spaces.items() if space}
+    return " ".join(f"{side}-{kind}" for side, kind in kinds.items())
 
 
 def _prose(text: str) -> Markup:
@@ -60,6 +79,9 @@ _TEMPLATES.filters |= {
     "prose": lru_cache(maxsize=512)(_prose),
     "live_prose": _prose,
     "blurb": _blurb,
+    "plain": _plain,
+    "joints": _joints,
+    "checksum": zlib.crc32,
     "changed_at": lambda path: path.stat().st_mtime_ns,
     "segment": segment,
     "clock": lambda seconds, layout="%d %b %Y, %H:%M": datetime.fromtimestamp(seconds).strftime(

@@ -1,15 +1,18 @@
 """Puts the page's parts together."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import BaseRoute, Route
 
+from tapster.native.errors import Unavailable
 from tapster.proxy.http.errors import HttpError
 from tapster.proxy.serving.service import Service
 from tapster.webui.chats.database import Database
 from tapster.webui.chats.room import Rooms
+from tapster.webui.chats.signing import sign_earlier_messages
 from tapster.webui.chats.store import ChatStore
 from tapster.webui.controls import Controls
 from tapster.webui.pages.access import AccessPages
@@ -21,6 +24,7 @@ from tapster.webui.pages.chats import ChatPages
 from tapster.webui.pages.gallery import GalleryPages
 from tapster.webui.pages.hub import HubPages
 from tapster.webui.pages.imports import ImportPages
+from tapster.webui.pages.keeping import KeepingPages
 from tapster.webui.pages.library import LibraryPages
 from tapster.webui.pages.lorebooks import LorebookPages
 from tapster.webui.pages.messages import MessagePages
@@ -35,6 +39,7 @@ from tapster.webui.rendering import HEADERS
 _PARTS: tuple[type[Pages], ...] = (
     GalleryPages,
     ImportPages,
+    KeepingPages,
     CharacterPages,
     CharacterFormPages,
     LibraryPages,
@@ -76,6 +81,9 @@ class Site:
         self._service, self._controls = service, controls
         self._database = Database(service.library.folder, folder_problem)
         self._store = ChatStore(self._database)
+        # The page names the fault when the chats are first asked for.
+        with suppress(Unavailable):
+            sign_earlier_messages(self._store, service.library)
         self._rooms = Rooms(self._store, service)
 
     def routes(self) -> list[BaseRoute]:

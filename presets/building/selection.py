@@ -110,7 +110,7 @@ def _from_setup(request: Request, library: Library, setup: ChatSetup) -> Selecti
         scene.purpose = "continuation"
     reason = "The chat page chose it." if setup.character else "The chat has no character."
     limit = _LIMITS["impersonation"] if setup.impersonates else ""
-    return Selection(scene, _with_chats_own(preset, setup, library), True, reason + limit)
+    return Selection(scene, with_chats_own(preset, setup, library), True, reason + limit)
 
 
 def _open_turn(scene: Scene) -> None:
@@ -149,7 +149,7 @@ def page_scene(library: Library, setup: ChatSetup) -> tuple[Scene, Preset]:
     return scene, preset
 
 
-def _with_chats_own(preset: Preset, setup: ChatSetup, library: Library) -> Preset:
+def with_chats_own(preset: Preset, setup: ChatSetup, library: Library) -> Preset:
     sampler = _chats_file(library.samplers, setup.sampler, "samplers") if setup.sampler else {}
     known = set(map(referenced_stem, preset.character.lorebooks))
     books = (name for name in setup.lorebooks if referenced_stem(name) not in known)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from tapster.presets.files import roster
 from tapster.presets.files.draft import card_stems, is_card_shared
@@ -12,6 +13,7 @@ from tapster.presets.files.toml_file import TomlFile
 from tapster.presets.files.writing import free_stem, write_files
 
 PRESET, CARD, PORTRAIT, FILE = "preset.toml", "card.json", "portrait.png", "file"
+_MOST_HELD_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Keepsake:
     stem: str
     name: str
     files: Mapping[str, bytes] = field(repr=False)
-    # These two are a character's.
+    # These two are a character's. With no id, it is a single file.
     id: str = ""
     card_stem: str = ""
     # The ids of the characters and of the chats that used a file.
@@ -41,7 +43,11 @@ def of_character(library: Library, profile: Profile) -> Keepsake:
 
 
 def of_file(library: Library, kind: str, stem: str) -> Keepsake:
-    return Keepsake(kind, stem, stem, {FILE: library.file_sets[kind].paths()[stem].read_bytes()})
+    path = library.file_sets[kind].paths()[stem]
+    files = {FILE: path.read_bytes()}
+    if kind == "cards" and (portrait := path.with_suffix(".png")).is_file():
+        files[PORTRAIT] = portrait.read_bytes()
+    return Keepsake(kind, stem, stem, files)
 
 
 def place_of(kind: str, stem: str) -> str:
@@ -57,7 +63,11 @@ class Returning:
         self._cards, self._ids = card_stems(library), dict[str, tuple[str, str]]()
         self._files: dict[str, bytes] = {}
 
-    def add(self, kept: Keepsake) -> None:
+    def add(self, kept: Keepsake) -> dict[str, bytes]:
+        """Gives what is to be written for it, by the places in the data folder."""
+        if sum(map(len, self._files.values())) > _MOST_HELD_BYTES:
+            self.write()
+        before = len(self._files)
         present, preset = self.everyone.get(kept.id), TomlFile(kept.files[PRESET])
         stem = present.stem if present else free_stem(kept.stem, self._stems)
         data = kept.files[PRESET]
@@ -75,17 +85,25 @@ class Returning:
         self._files[f"characters/{stem}.toml"] = data
         self._stems.add(stem)
         self._ids[stem] = str(preset.table.get(preset.spelling("id"), "")).strip(), kept.id
+        return dict(islice(self._files.items(), before, None))
 
     def _card_stem(self, kept: Keepsake, present: Profile | None) -> str:
         if present and present.card_path and not is_card_shared(self._library, present):
             return file_stem(present.card_path.stem)
         stored = self._library.cards.paths().get(kept.card_stem)
         data = self._files.get(f"cards/{kept.card_stem}.json") or (stored and stored.read_bytes())
-        return (
-            kept.card_stem if data == kept.files[CARD] else free_stem(kept.card_stem, self._cards)
-        )
+        portrait = self._files.get(f"cards/{kept.card_stem}.png")
+        if stored and (path := stored.with_suffix(".png")).is_file():
+            portrait = path.read_bytes()
+        is_same = (data, portrait) == (kept.files[CARD], kept.files.get(PORTRAIT))
+        return kept.card_stem if is_same else free_stem(kept.card_stem, self._cards)
+
+    def free_stem(self, name: str) -> str:
+        return free_stem(name, self._stems)
 
     def write(self) -> None:
-        self._library.identities.assign(self._ids)
-        write_files(self._library.folder, self._files)
+        if self._files:
+            self._library.folder.mkdir(parents=True, exist_ok=True)
+            self._library.identities.assign(self._ids)
+            write_files(self._library.folder, self._files)
         self._files, self._ids = {}, {}

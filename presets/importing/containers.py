@@ -1,16 +1,18 @@
-"""Gets the JSON, and a portrait if there is one, out of a JSON, PNG or CHARX file."""
+"""Gets the JSON, and a portrait if there is one, out of a JSON, PNG, CHARX or BYAF file."""
 
 import base64
 import io
 import json
 import zipfile
 import zlib
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from tapster.presets.files.lenient import folded
+from tapster.presets.importing import backyard, unread
+from tapster.presets.importing.pictures import IMAGE_ERRORS, as_png, as_portrait
 from tapster.presets.settings.forms import Json
 
 MOST_FILE_BYTES = 256 * 2**20
@@ -19,9 +21,10 @@ PngImagePlugin.MAX_TEXT_CHUNK = MOST_INFLATED_BYTES
 PngImagePlugin.MAX_TEXT_MEMORY = 3 * MOST_INFLATED_BYTES
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_LARGEST_PORTRAIT = (800, 1200)
 _ICON = "assets/icon/images/main.png"
-_IMAGE_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)
+# A PNG card needs a picture. This chunk marks the grey one that stands in for none.
+_NO_PORTRAIT = "tapster-no-portrait"
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,19 @@ class Unpacked:
     container: str
     document: Json
     portrait: bytes | None = None
+    # Whole sentences, on what was left behind.
+    notes: tuple[str, ...] = ()
 
 
 def unpack(raw: bytes) -> Unpacked:
     """Raises ValueError with the cause."""
     # A CHARX may sit behind a picture, so the zip is looked for first.
     if zipfile.is_zipfile(io.BytesIO(raw)):
-        return _from_charx(raw)
+        return _from_zip(raw)
     if raw.startswith(_PNG_SIGNATURE):
         return _from_png(raw)
+    if reason := unread.by_start(raw):
+        raise ValueError(reason)
     return Unpacked("JSON", _document(raw))
 
 
@@ -48,8 +55,11 @@ def _document(raw: bytes) -> Json:
         document = json.loads(raw)
     except ValueError as error:
         raise ValueError(f"it is not JSON, a PNG card or a CHARX file ({error})") from error
+    if isinstance(document, list) and document and all(isinstance(e, dict) for e in document):
+        # JanitorAI's lorebooks are bare lists of entries.
+        return {"entries": document}
     if not isinstance(document, dict):
-        raise ValueError("its JSON is not an object")
+        raise ValueError("its JSON is neither an object nor a list of lore entries")
     return document
 
 
@@ -59,8 +69,8 @@ def _from_png(raw: bytes) -> Unpacked:
             if image.width * image.height > (Image.MAX_IMAGE_PIXELS or 0):
                 raise ValueError(f"its picture, {image.width} by {image.height}, is too large")
             chunks = {name.lower(): text for name, text in image.text.items()}
-            portrait = _as_png(image)
-    except _IMAGE_ERRORS as error:
+            portrait = None if _NO_PORTRAIT in chunks else as_png(image)
+    except IMAGE_ERRORS as error:
         raise ValueError(f"the PNG is damaged ({error})") from error
     except ValueError as error:
         limit = f"{MOST_INFLATED_BYTES >> 20} MiB"
@@ -69,27 +79,34 @@ def _from_png(raw: bytes) -> Unpacked:
         ) from error
     encoded = chunks.get("ccv3") or chunks.get("chara") or chunks.get("naidata")
     if not encoded:
-        raise ValueError(
-            "the PNG holds no card. Some sites and apps strip it: get the original file"
-        )
+        raise ValueError(unread.by_png(raw))
+    if encoded.startswith("rcc||"):
+        raise ValueError(unread.RISU)
     # Some editors leave the padding off.
     return Unpacked("PNG", _document(base64.b64decode(encoded + "==")), portrait)
 
 
-def _as_png(image: Image.Image, info: PngImagePlugin.PngInfo | None = None) -> bytes:
-    saved = io.BytesIO()
-    image.convert("RGBA" if image.has_transparency_data else "RGB").save(saved, "PNG", pnginfo=info)
-    return saved.getvalue()
+def is_card_archive(names: Container[str]) -> bool:
+    return "card.json" in names or backyard.MANIFEST in names
 
 
-def _from_charx(raw: bytes) -> Unpacked:
+def _from_zip(raw: bytes) -> Unpacked:
     try:
         with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            if (
+                (names := archive.namelist())
+                and "card.json" not in names
+                and is_card_archive(names)
+            ):
+                document, icon, notes = backyard.read(
+                    lambda name: _document(_member(archive, name))
+                )
+                return _with_icon(Unpacked("BYAF", document, None, notes), archive, icon)
             document = _document(_member(archive, "card.json"))
-            return Unpacked("CHARX", document, _icon(archive, document))
+            return _with_icon(Unpacked("CHARX", document), archive, _icon(document))
     except KeyError as error:
-        raise ValueError("the zip holds no card.json") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise ValueError(f"the zip lacks a file that it should hold ({error.args[0]})") from error
+    except ZIP_ERRORS as error:
         raise ValueError(f"the zip is damaged ({error})") from error
 
 
@@ -98,41 +115,21 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
         return member.read(MOST_INFLATED_BYTES + 1)
 
 
-def _icon(archive: zipfile.ZipFile, document: Json) -> bytes | None:
+def _icon(document: Json) -> str:
     assets = folded(document.get("data")).get("assets")
-    icons = [
-        a
-        for a in map(folded, assets if isinstance(assets, list) else ())
-        if a.get("type") == "icon"
-    ]
-    for icon in sorted(icons, key=lambda icon: icon.get("name") != "main")[:1]:
-        # The card is worth having without its picture; the import's report says which it got.
-        with suppress(KeyError, ValueError):
-            return as_portrait(_member(archive, str(icon.get("uri")).partition("://")[2]))
-    return None
+    every = map(folded, assets if isinstance(assets, list) else ())
+    icons = [asset for asset in every if asset.get("type") == "icon"]
+    icons.sort(key=lambda icon: icon.get("name") != "main")
+    return str(icons[0].get("uri")).partition("://")[2] if icons else ""
 
 
-def _shrunk(raw: bytes, size: tuple[int, int]) -> Image.Image:
+def _with_icon(unpacked: Unpacked, archive: zipfile.ZipFile, name: str) -> Unpacked:
+    """The card is worth having without its picture."""
     try:
-        with Image.open(io.BytesIO(raw), formats=["PNG", "JPEG", "WEBP", "GIF"]) as image:
-            # A JPEG is then decoded at a fraction of its size.
-            image.draft("RGB", (max(size), max(size)))
-            upright = ImageOps.exif_transpose(image)
-            upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
-            upright.thumbnail(size)
-            return upright
-    except _IMAGE_ERRORS as error:
-        raise ValueError("the portrait is no usable PNG, JPEG, WebP or GIF picture") from error
-
-
-def as_portrait(raw: bytes) -> bytes:
-    return _as_png(_shrunk(raw, _LARGEST_PORTRAIT))
-
-
-def as_tile(raw: bytes, width: int) -> bytes:
-    saved = io.BytesIO()
-    _shrunk(raw, (width, 2 * width)).save(saved, "WEBP")
-    return saved.getvalue()
+        return replace(unpacked, portrait=as_portrait(_member(archive, name))) if name else unpacked
+    except (KeyError, ValueError) as error:
+        cause = "it is not in the file" if isinstance(error, KeyError) else error
+        return replace(unpacked, notes=(*unpacked.notes, f"It has no portrait here: {cause}."))
 
 
 def png_card(document: Json, portrait: bytes | None) -> bytes:
@@ -141,7 +138,9 @@ def png_card(document: Json, portrait: bytes | None) -> bytes:
     for name in ("chara", "ccv3") if document.get("spec") == "chara_card_v3" else ("chara",):
         info.add_text(name, encoded)
     image = Image.open(io.BytesIO(portrait)) if portrait else Image.new("RGB", (400, 600), "grey")
-    return _as_png(image, info)
+    if not portrait:
+        info.add_text(_NO_PORTRAIT, "")
+    return as_png(image, info)
 
 
 def charx_card(document: Json, portrait: bytes | None) -> bytes:
@@ -154,10 +153,3 @@ def charx_card(document: Json, portrait: bytes | None) -> bytes:
         if portrait:
             archive.writestr(_ICON, portrait)
     return saved.getvalue()
-
-
-def is_same_picture(one: bytes, other: bytes) -> bool:
-    """However each was saved."""
-    with suppress(ValueError):
-        return as_tile(one, 64) == as_tile(other, 64)
-    return False

@@ -24,11 +24,31 @@ class Imported:
     notes: list[str] = field(default_factory=list)
     # The id of the character whose card it is.
     character: str = ""
+    # The ids by which what it replaced can be had back.
+    undo: list[str] = field(default_factory=list)
 
     @property
     def report(self) -> str:
         idle = [f"No effect here: {', '.join(self.no_effect)}."] if self.no_effect else []
         return " ".join([f"It is {self.what}.", *self.notes, *idle])
+
+
+@dataclass
+class Companions:
+    """What became of the files that arrived together, for those of them that name another."""
+
+    # The ids here, by the id that one came with or by the name of its card's file.
+    characters: dict[str, str] = field(default_factory=dict)
+    personas: dict[str, str] = field(default_factory=dict)
+    # The stems here, by a file's kind and its own stem.
+    stems: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    def stem(self, kind: str, own: str) -> str:
+        return self.stems.get((kind, own), own)
+
+
+def counted(number: int, one: str, several: str = "") -> str:
+    return f"{number:,} {one if number == 1 else several or f'{one}s'}"
 
 
 class AlreadyStored(ValueError):
@@ -37,3 +57,7 @@ class AlreadyStored(ValueError):
 
 class IsAChat(BadFile):
     """Chats are not stored with the presets."""
+
+
+class IsPersonas(BadFile):
+    """Nor are personas."""

@@ -1,18 +1,21 @@
 """Writes characters and lorebooks in the forms that SillyTavern reads."""
 
+import io
 import json
+import zipfile
 from dataclasses import dataclass
 
-from tapster.presets.files import roster
+from tapster.presets.files import carried_books, roster
 from tapster.presets.files.cards import as_current_card, new_card, set_field
 from tapster.presets.files.file_set import stem_among
 from tapster.presets.files.library import Library
-from tapster.presets.files.lore_writing import written_entry
-from tapster.presets.files.lorebooks import LoreEntry, entry_list, raw_entries, read_entry
+from tapster.presets.files.lorebooks import entry_list
+from tapster.presets.files.names import file_stem
 from tapster.presets.files.roster import Profile
 from tapster.presets.files.schema import nearest
 from tapster.presets.files.toml_file import TomlFile
 from tapster.presets.files.writing import as_json, changing
+from tapster.presets.managing import packing
 from tapster.presets.managing.stored import path_of
 from tapster.presets.settings.forms import Json
 
@@ -21,9 +24,9 @@ MEDIA_TYPES = {
     "png": "image/png",
     "charx": "application/zip",
     "toml": "application/toml",
+    "zip": "application/zip",
 }
-_IDENTITY_KEYS = ("id", "former_names")
-_IN_A_CARD = {*_IDENTITY_KEYS, "name", "card", "lorebooks"}
+_IN_A_CARD = {"id", "former_names", "name", "card", "lorebooks"}
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,13 @@ def _notes(profile: Profile) -> tuple[str, ...]:
         notes.append(f"The card's own book takes in the lorebooks {', '.join(file.lorebooks)}.")
     if left := sorted(file.model_fields_set - _IN_A_CARD):
         notes.append(
-            f"A card has no place for the preset ({', '.join(left)}). Export that as TOML too."
+            f"A card has no place for the preset ({', '.join(left)}). The zip has everything."
         )
     return tuple(notes)
 
 
 def export_character(library: Library, identity: str, form: str) -> Export:
-    """`form` is a key of `MEDIA_TYPES`, where "toml" gives the preset and the rest the card."""
+    """`form` is a key of `MEDIA_TYPES`, where "toml" gives the preset and "zip" everything."""
     with changing(library, "The character was not exported"):
         profile = roster.require(library, identity)
         if form not in MEDIA_TYPES:
@@ -60,9 +63,13 @@ def export_character(library: Library, identity: str, form: str) -> Export:
         name = f"{profile.stem}.{form}"
         if form == "toml":
             preset = TomlFile(library.characters.paths()[profile.stem])
-            for key in _IDENTITY_KEYS:
-                preset.put(key, None)
+            preset.put("name", profile.name)
+            preset.put("id", profile.id)
             return Export(name, preset.as_bytes(), MEDIA_TYPES[form])
+        if form == "zip":
+            with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+                packing.pack(archive, library, [profile.id])
+            return Export(name, file.getvalue(), MEDIA_TYPES[form])
         portrait = profile.portrait.read_bytes() if profile.portrait else None
         data = _packed(_card_of(library, profile), portrait, form)
         return Export(name, data, MEDIA_TYPES[form], _notes(profile))
@@ -74,7 +81,7 @@ def export_named(library: Library, name: str, form: str) -> Export:
         return export_character(library, profile.id, form)
     with changing(library, "It was not exported"):
         cards, books = library.cards.paths(), library.lorebooks.paths()
-        if (stem := stem_among(cards, name)) and form != "toml":
+        if (stem := stem_among(cards, name)) and form not in ("toml", "zip"):
             picture = cards[stem].with_suffix(".png")
             document = as_current_card(json.loads(cards[stem].read_bytes()))
             data = _packed(document, picture.read_bytes() if picture.exists() else None, form)
@@ -105,18 +112,9 @@ def _card_of(library: Library, profile: Profile) -> Json:
             path_of(library, "lorebooks", stem_among(stems, name) or name)
             for name in profile.file.lorebooks
         )
-        book = document["data"].get("character_book")
-        if entry_list(book) is None:
-            book = {"name": profile.name, "extensions": {}, "entries": []}
-        books = [book, *(json.loads(path.read_bytes()) for path in paths)]
-        entries = enumerate(entry for each in books for entry in _entries(each))
-        written = [written_entry(entry, number, in_card=True) for number, entry in entries]
-        document["data"]["character_book"] = book | {"entries": written}
+        books = {file_stem(path.stem): json.loads(path.read_bytes()) for path in paths}
+        carried_books.put_in(document, books)
     return document
-
-
-def _entries(book: Json) -> list[LoreEntry]:
-    return [read_entry(uid, raw) for uid, raw in raw_entries(book).items()]
 
 
 def export_file(library: Library, kind: str, stem: str) -> Export:
@@ -127,7 +125,5 @@ def export_file(library: Library, kind: str, stem: str) -> Export:
             return Export(f"{stem}.toml", data, MEDIA_TYPES["toml"], notes)
         book = json.loads(data)
         if not isinstance(entry_list(book), dict):
-            entries = enumerate(_entries(book))
-            world = {number: written_entry(each, number, in_card=False) for number, each in entries}
-            data = as_json({"entries": world})
+            data = as_json(carried_books.as_world_info(carried_books.entries_of(book)))
         return Export(f"{stem}.json", data, MEDIA_TYPES["json"])

@@ -4,12 +4,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from tapster.native.errors import RequestError
-from tapster.presets.importing import containers
+from tapster.presets.importing import pictures
 
 
 def as_portrait(raw: bytes) -> bytes:
     try:
-        return containers.as_portrait(raw)
+        return pictures.as_portrait(raw)
     except ValueError as error:
         raise RequestError(f"The character was not saved: {error}.") from error
 
@@ -24,4 +24,4 @@ def tile(path: Path, width: int = 400) -> bytes:
 
 @lru_cache(maxsize=256)
 def _tile(path: Path, _changed: int, width: int) -> bytes:
-    return containers.as_tile(path.read_bytes(), width)
+    return pictures.as_tile(path.read_bytes(), width)

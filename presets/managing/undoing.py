@@ -14,7 +14,7 @@ def undo(library: Library, id: str) -> Keepsake:
     with changing(library, "It was not put back"):
         item = recycling.take(library, id)
         kept = item.kept
-        if kept.kind == "characters":
+        if kept.id:
             returning = Returning(library)
             if present := returning.everyone.get(kept.id):
                 recycling.keep(library, keepsakes.of_character(library, present), "replaced")
@@ -34,7 +34,8 @@ def _return_file(library: Library, kept: Keepsake, *, takes_its_place: bool) -> 
     elif is_taken:
         kept = replace(kept, stem=free_stem(kept.stem, paths))
     write_files(library.folder, {keepsakes.place_of(kept.kind, kept.stem): kept.files[FILE]})
-    everyone = roster.everyone(library)
-    users = [everyone[user].stem if user in everyone else user for user in kept.users]
-    stored.attach(library, kept.kind, kept.stem, users)
+    if kept.users:
+        everyone = roster.everyone(library)
+        users = [everyone[user].stem if user in everyone else user for user in kept.users]
+        stored.attach(library, kept.kind, kept.stem, users)
     return kept

@@ -12,10 +12,12 @@ from tapster.native.backend import Forgetting, Status
 from tapster.native.cache.disk.file_names import delete_owned
 from tapster.native.errors import RequestError, TapsterError, Unavailable
 from tapster.native.request import EngineRequest
+from tapster.presets.building.layering import settings_in_force
 from tapster.presets.building.scene import Scene
 from tapster.presets.building.selection import Selection, select_preset
 from tapster.presets.files.library import Library
 from tapster.presets.request import Request
+from tapster.presets.settings.values import RequestSettings
 from tapster.proxy.config import Config
 from tapster.proxy.models.configured import ConfiguredModel
 from tapster.proxy.models.loaded import LoadedModel
@@ -102,6 +104,13 @@ class Service:
         if selection.preset and selection.model:
             return self.models.require(selection.model, f"The preset {selection.preset.label}")
         return self.models.named(request.model)
+
+    def settings_for(self, request: Request) -> RequestSettings:
+        """Those that would be in force. It reads files, and loads no model."""
+        selection, defaults = select_preset(request, self.library), {}
+        if self.models.configured and (model := self._model_for(request, selection).last_loaded):
+            defaults = model.builder.model_defaults
+        return settings_in_force(request, defaults, selection)
 
     async def tell(self, requests: Sequence[Request]) -> bool:
         """One of these is about to be sent. False if its model is not loaded, or is remote."""

@@ -14,9 +14,9 @@ from tapster.native.events import Text
 from tapster.presets.files.cards import read_card
 from tapster.presets.files.errors import BadFile
 from tapster.presets.files.lorebooks import read_lorebook
-from tapster.presets.importing.importer import import_file
 from tapster.presets.replies.reader import ReplyReader
 from tests.support.fuzzing import refused_or, results, with_wrong_bytes
+from tests.support.importing import import_file
 
 FIELDS = {"name": "Zoë 猫", "description": "Steers.", "first_mes": "Grüß dich."}
 V2 = {"spec": "chara_card_v2", "data": {**FIELDS, "extensions": {"other": [1]}, "odd": "kept"}}
@@ -331,11 +331,12 @@ NOVELAI = {"lorebookVersion": 5, "entries": [{"keys": ["otter"], "text": "LORE",
         {"kind": "memory", "name": "B", "description": "", "entries": [{"keywords": ["otter"], "entry": "LORE", "name": "O", "weight": 7, "priority": 1}]},
         {"type": "risu", "ver": 1, "data": [{"key": "eel, otter", "content": "LORE", "comment": "O", "insertorder": 7}]},
         {"entries": {"0": {"key": ["otter"], "keys": ["stale"], "content": "LORE", "comment": "O", "order": 7, "depth": 4, "extensions": {"depth": 9}}}},
+        [{"key": ["otter"], "content": "LORE", "comment": "O", "insertion_order": 7, "enabled": True}],
     ],
-    ids=["NovelAI", "NovelAI PNG", "Agnai", "RisuAI", "world info from a card"],
+    ids=["NovelAI", "NovelAI PNG", "Agnai", "RisuAI", "world info from a card", "JanitorAI"],
 )  # fmt: skip
 def test_other_programs_lorebooks_fire(home, take, book):
-    assert take(book, "book").what == "a lorebook with 1 active entries"
+    assert take(book, "book").what == "a lorebook with 1 active entry"
     home.write("characters/default.toml", 'lorebooks = "book"')
 
     (entry,) = home.prepare(("user", "An otter.")).lore
@@ -347,3 +348,51 @@ def test_a_section_of_a_master_export_that_is_not_read_is_named(take):
     imported = take({"instruct": OLD_INSTRUCT, "preset": {"novel": 1}})
 
     assert imported.no_effect == ["its unreadable preset section"]
+
+
+def test_a_backyard_archive_becomes_a_card_and_names_what_is_left(home, take):
+    files = {
+        "manifest.json": {"characters": ["characters/1/character.json"], "scenarios": ["scenarios/a.json"]},
+        "characters/1/character.json": {"name": "Ida", "persona": "{character} rows.", "loreItems": [{"key": "oar, boat", "value": "LORE"}], "images": [{"path": "images/a.png"}]},
+        "scenarios/a.json": {"narrative": "Fog.", "firstMessages": [{"text": "Hi, {user}."}], "messages": [{}]},
+    }  # fmt: skip
+    with zipfile.ZipFile(saved := io.BytesIO(), "w") as archive:
+        for name, document in files.items():
+            archive.writestr(name, json.dumps(document))
+        archive.writestr("characters/1/images/a.png", picture())
+
+    imported = take(saved.getvalue(), "Ida.byaf")
+
+    prompt = home.prompt(("user", "A boat!"), model="character/ida")
+    assert all(text in prompt for text in ("Ida rows.", "Fog.", "Hi, User.", "LORE"))
+    assert "cards/ida.png" in imported.files and "Left out: its chats." in imported.report
+    assert "with 1 lore entry." in imported.report
+
+
+@pytest.mark.parametrize(("form", "has_portrait"), [("AVIF", True), ("TIFF", False)])
+def test_an_icon_is_used_or_its_loss_is_named(take, form, has_portrait):
+    Image.new("RGB", (32, 32), "red").save(icon := io.BytesIO(), form)
+    card = FIELDS | {"assets": [{"type": "icon", "name": "main", "uri": "embeded://i"}]}
+    with zipfile.ZipFile(saved := io.BytesIO(), "w") as archive:
+        archive.writestr("card.json", json.dumps({"spec": "chara_card_v3", "data": card}))
+        archive.writestr("i", icon.getvalue())
+
+    imported = take(saved.getvalue())
+
+    assert ("cards/zoë-猫.png" in imported.files) == has_portrait
+    assert ("no portrait here" in imported.report) != has_portrait
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "said"),
+    [
+        (png(chunk("tEXt", "chara", b"rcc||rccv1||x")), "a.png", "RisuAI"),
+        (b"RIFF0000WEBPVP8 ", "a.webp", "download the PNG"),
+        (b"name: Ida", "a.yaml", "YAML"),
+        (b"GGUF", "a.gguf", "Models screen"),
+    ],
+    ids=range(4),
+)
+def test_a_sound_form_that_is_not_read_is_named_with_a_remedy(take, content, name, said):
+    with pytest.raises(BadFile, match=said):
+        take(content, name)

@@ -14,7 +14,6 @@ from tapster.presets.files import roster
 from tapster.presets.files.cards import read_card
 from tapster.presets.files.library import Library
 from tapster.presets.importing.containers import unpack
-from tapster.presets.importing.importer import import_stream
 from tapster.presets.importing.outcome import AlreadyStored
 from tapster.presets.managing import characters, exporting, portraits, stored
 from tapster.presets.managing.character_form import (
@@ -24,6 +23,7 @@ from tapster.presets.managing.character_form import (
     save_form,
 )
 from tapster.presets.managing.versions import Stale
+from tests.support.importing import import_bytes
 
 LUNA = {"spec": "chara_card_v3", "data": {"name": "Luna", "nickname": "Lu", "description": "One."}}
 OTHER = {"name": "Luna", "first_mes": "Hi.", "description": "Two."}
@@ -34,7 +34,7 @@ HI = ("user", "Hi")
 
 def take(home, document, file="file.json", **options):
     raw = document if isinstance(document, bytes) else json.dumps(document).encode()
-    return import_stream(io.BytesIO(raw), Path(file), home.library, **options)
+    return import_bytes(raw, file, home.library, **options)
 
 
 def edit(home, identity, form=None, portrait=None, **changes):

@@ -29,13 +29,15 @@ def file_of(rows, ending="\n"):
 
 
 def exported(raw):
-    rows = list(map(json.loads, write_chat(*read_chat(raw, "maren", "t"), NAMES).split(b"\n")[:-1]))
+    file = read_chat(raw, "t")
+    rows = list(map(json.loads, write_chat(file.chat, file.lines(), NAMES).split(b"\n")[:-1]))
     assert rows[0]["chat_metadata"].pop("tapster")["title"] == "t"
     return rows
 
 
 def test_an_export_gives_back_all_that_was_imported():
-    chat, (*lines,) = read_chat(file_of([HEADER, *ROWS]), "maren", "t")
+    file = read_chat(file_of([HEADER, *ROWS]), "t")
+    chat, lines = file.chat, list(file.lines())
 
     assert (chat.note, chat.note_depth, lines[1].is_hidden) == ("Rain.", 2, True)
     assert (lines[0].swipe.text, lines[0].swipe.reasoning) == ("B\u2028b", "Hmm.")
@@ -48,14 +50,14 @@ def test_a_file_as_people_save_it_reads_alike():
     assert exported(b"\xef\xbb\xbf" + file_of(loose, "\r\n\r\n")) == [HEADER, *ROWS]
 
 
-def test_only_a_group_keeps_its_speakers_names():
-    def speakers(*names):
-        return [
-            line.speaker
-            for line in read_chat(file_of([{"name": n, "mes": "Hi"} for n in names]), "m", "t")[1]
-        ]
+def test_variables_keep_their_types_and_a_note_that_is_off_stays_off():
+    metadata = {"variables": {"n": 5, "on": True}, "note_prompt": "Rain.", "note_interval": 0}
+    raw = file_of([{"chat_metadata": metadata | {"note_depth": 4}}, *ROWS])
 
-    assert [speakers("A", "A"), speakers("A", "B")] == [["", ""], ["A", "B"]]
+    chat = read_chat(raw, "t").chat
+
+    assert (chat.variables, chat.note) == ({"n": "5", "on": "true"}, "")
+    assert exported(raw)[0]["chat_metadata"] == metadata | {"note_depth": 4}
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def test_only_a_group_keeps_its_speakers_names():
 )
 def test_a_bad_file_is_refused_with_its_cause(raw, cause):
     with pytest.raises(RequestError, match=cause):
-        list(read_chat(raw, "maren", "t")[1])
+        list(read_chat(raw, "t").lines())
 
 
 def test_a_real_chat_imports():

@@ -63,3 +63,16 @@ def test_no_text_becomes_anything_that_acts_or_loads():
         "rel",
         "class",
     }
+
+
+def test_folds_tables_and_pictures_render_and_other_tags_stay_text():
+    text = "<details>\n<summary>Map</summary>\n<b>x</b> ![map](https://a.example/m)\n</details>"
+
+    html = as_html(f"{text}\n\n`<details>`\n\n|a|\n|-|\n|b|\n\n<details onclick=x>")
+
+    assert (
+        "<details><summary>Map</summary>&lt;b&gt;x" in html
+        and "map (picture)</a></details>" in html
+    )
+    assert html.count("<details") == 1 and "<td>b</td>" in html and "<img" not in html
+    assert "<details" not in as_html("<details>" * 1000)

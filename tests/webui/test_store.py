@@ -44,7 +44,7 @@ def test_the_migration_changes_no_value_of_the_released_file(tmp_path):
     old = sqlite3.connect(shutil.copy(RELEASED, tmp_path / "old"))
 
     with store.transaction() as new:
-        assert new.execute("PRAGMA user_version").fetchone()[0] == len(MIGRATIONS) == 2
+        assert new.execute("PRAGMA user_version").fetchone()[0] == len(MIGRATIONS) == 3
         for table in ("chats", "messages", "swipes", "inspections"):
             before = old.execute(f"SELECT * FROM {table}").fetchall()
             after = new.execute(f"SELECT * FROM {table}").fetchall()

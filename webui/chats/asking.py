@@ -9,6 +9,7 @@ from tapster.native.chat import Message
 from tapster.native.errors import RequestError
 from tapster.native.pictures import MOST_PICTURES, Picture, read_picture
 from tapster.native.request import Sampling
+from tapster.presets.building.page_text import story_memory
 from tapster.presets.request import Request
 from tapster.presets.settings.values import RequestSettings
 from tapster.webui.chats.cast import Cast
@@ -29,7 +30,7 @@ _STRIDE = 32
 @dataclass(frozen=True)
 class Turn:
     action: Action
-    # In a group, the id of who speaks.
+    # The id of who speaks.
     character: str = ""
     # What the user has typed: the start of an impersonation, or a message that is not sent yet.
     draft: str = ""
@@ -49,15 +50,20 @@ def recent_lines(newest_first: Iterable[Line], context: int) -> list[Line]:
     return lines[::-1]
 
 
+def joint(line: Line) -> str:
+    """What comes before a story's passage. The user's starts a paragraph, or ends a sentence."""
+    text = line.swipe.text
+    if line.role != "user" or not text:
+        return ""
+    return " " * text[0].isalpha() if text[0].islower() or text[0] in ",;.!?" else "\n\n"
+
+
 def story_text(lines: Iterable[Line]) -> str:
-    """The user's passage starts a paragraph, unless it goes on with a sentence."""
     parts: list[str] = []
     for line in lines:
         text = line.swipe.text
         if parts and text and line.role == "user":
-            is_unfinished = text[0].islower() or text[0] in ",;.!?"
-            parts[-1] = parts[-1].rstrip()
-            parts.append(" " * text[0].isalpha() if is_unfinished else "\n\n")
+            parts[-1] = parts[-1].rstrip() + joint(line)
         parts.append(text)
     return "".join(parts)
 
@@ -65,7 +71,8 @@ def story_text(lines: Iterable[Line]) -> str:
 def build(cast: Cast, lines: list[Line], turn: Turn) -> Request:
     """A swipe's request is that of the reply before it, so the cache has all of it."""
     chat = cast.chat
-    setup = cast.setup(cast.speaker(turn.character))
+    speaker = cast.speaker(turn.character)
+    setup = cast.setup(speaker)
     if turn.action == "impersonate":
         setup = replace(setup, impersonates=True, draft=turn.draft)
     request = Request(model=chat.model, setup=setup, owner=chat.cache_owner)
@@ -74,11 +81,14 @@ def build(cast: Cast, lines: list[Line], turn: Turn) -> Request:
         pictures = [tuple(map(read_picture, line.pictures)) for line in lines]
         return replace(
             request,
-            messages=_messages(cast, lines, pictures, turn.action),
+            messages=_messages(
+                lines, [cast.label_of(line, speaker) for line in lines], pictures, turn.action
+            ),
             pictures=tuple(chain.from_iterable(pictures)),
             settings=settings,
         )
-    text, memory = story_text(lines), chat.system and f"{chat.system}\n\n"
+    text = story_text(lines)
+    memory = story_memory(cast.library, setup, chat.system, text)
     if not (text or memory):
         raise RequestError("Write the story's first words, and the model will go on from them.")
     changes = {"max_tokens": _STORY_TOKENS, "memory": memory, "cut_overflow": True}
@@ -86,20 +96,16 @@ def build(cast: Cast, lines: list[Line], turn: Turn) -> Request:
 
 
 def _messages(
-    cast: Cast, lines: list[Line], pictures: list[tuple[Picture, ...]], action: Action
+    lines: list[Line], names: list[str], pictures: list[tuple[Picture, ...]], action: Action
 ) -> tuple[Message, ...]:
-    def name(line: Line) -> str:
-        is_member = cast.chat.members and line.role == "assistant"
-        return cast.name_of(line) if is_member or line.speaker else ""
-
     messages = [
         Message(
             role=line.role,
             content="".join(picture.mark for picture in shown) + line.swipe.text,
-            name=name(line),
+            name=name,
             reasoning=line.swipe.reasoning,
         )
-        for line, shown in zip(lines, pictures, strict=True)
+        for line, name, shown in zip(lines, names, pictures, strict=True)
     ]
     if not messages:
         return (Message(role="system", content=""),)

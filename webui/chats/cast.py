@@ -1,8 +1,7 @@
 """Who is in a chat, and whose turn it is."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tapster.native.errors import RequestError
@@ -12,6 +11,7 @@ from tapster.presets.files import roster
 from tapster.presets.files.library import Library
 from tapster.presets.files.roster import Profile
 from tapster.presets.files.schema import AuthorsNote
+from tapster.webui.chats.mentions import first_mentions
 from tapster.webui.chats.records import Chat, Line, Member, Persona
 from tapster.webui.chats.store import ChatStore
 
@@ -33,8 +33,8 @@ class Cast:
     @cached_property
     def profiles(self) -> dict[str, Profile]:
         """Of those who still exist."""
-        ids = {self.chat.character, *(member.character for member in self.chat.members)}
-        return {id: profile for id, profile in self.everyone.items() if id in ids}
+        ids = (self.chat.character, *(member.character for member in self.chat.members))
+        return {id: self.everyone[id] for id in ids if id in self.everyone}
 
     @property
     def host(self) -> Profile | None:
@@ -49,7 +49,8 @@ class Cast:
     def heading(self) -> str:
         chat = self.chat
         if chat.members:
-            return ", ".join(self._name(member.character, member.name) for member in chat.members)
+            names = [profile.char for _, profile in self.members]
+            return ", ".join(names or (member.name for member in chat.members))
         if chat.character:
             return self.host.name if self.host else self.char
         return "Story" if chat.is_story else "No character"
@@ -75,14 +76,35 @@ class Cast:
         """Empty for the user, a narrator, and a speaker who is known only by name."""
         if line.role != "assistant":
             return ""
-        return line.character or ("" if line.speaker else self.chat.character)
+        is_hosts = line.speaker in ("", self.char)
+        return line.character or (self.chat.character if is_hosts else "")
 
     def name_of(self, line: Line) -> str:
         usual = {"user": self.user, "assistant": self.char, "system": "Narrator"}[line.role]
-        return self._name(line.character, line.speaker or usual)
+        return line.speaker or self._name(line.character, usual)
+
+    def signed(self, line: Line) -> Line:
+        """With the name and the speaker that it keeps from now on."""
+        if self.chat.is_story:
+            return line
+        return replace(line, speaker=self.name_of(line), character=self.character_of(line))
+
+    def label_of(self, line: Line, speaker: Profile | None) -> str:
+        """Its name, if a prompt must tell it from those who speak now."""
+        if line.role == "user":
+            return "" if line.speaker in (self.user, "User") else line.speaker
+        if line.role == "system":
+            return "" if line.speaker == "Narrator" else line.speaker
+        if self.chat.members:
+            return self.name_of(line)
+        is_own = speaker and (line.character == speaker.id or line.speaker == speaker.char)
+        is_nobodys = line.speaker == "Assistant" or (not speaker and line.speaker == self.char)
+        return "" if is_own or is_nobodys else line.speaker
 
     def speaker(self, character: str) -> Profile | None:
-        """Outside a group it is always the chat's own character, or nobody."""
+        """Outside a group, an earlier speaker writes the new versions of their own message."""
+        if not self.chat.members and character in self.everyone:
+            return self.everyone[character]
         character = character if self.chat.members else self.chat.character
         if (character or self.chat.members) and character not in self.profiles:
             raise RequestError(
@@ -97,7 +119,7 @@ class Cast:
         return ChatSetup(
             character=speaker.stem if speaker else "",
             user=fixed or self.persona.name,
-            persona=self.persona.description,
+            persona="" if chat.is_story and not chat.persona else self.persona.description,
             note=AuthorsNote(text=chat.note, depth=chat.note_depth) if chat.note else None,
             group=tuple(profile.char for _, profile in self.members),
             muted=tuple(profile.char for member, profile in self.members if member.is_muted),
@@ -119,12 +141,6 @@ class Cast:
         start = ids.index(spoken[-1]) + 1 if spoken and not is_round else 0
         rotated = self.members[start:] + self.members[:start]
         speakers = [profile for member, profile in rotated if not member.is_muted]
-        speakers.sort(key=lambda profile: _first_mention(profile.char, said))
+        mentions = first_mentions([profile.char for _, profile in self.members], said)
+        speakers.sort(key=lambda profile: mentions[profile.char])
         return [profile.id for profile in speakers[: None if is_round else 1]]
-
-
-def _first_mention(name: str, text: str) -> int:
-    # "The" in "The Ferryman" names nobody, so short parts count only as the whole name.
-    parts = [name, *(part for part in name.split() if len(part) > 3)]
-    found = re.search(rf"(?ai)(?<!\w)({'|'.join(map(re.escape, parts))})(?!\w)", text)
-    return found.start() if found else len(text)

@@ -7,7 +7,7 @@ long job is made of many short ones, so a reply that is being stored never waits
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from tapster.native.errors import Unavailable
@@ -58,6 +58,7 @@ class Database:
         if self._folder_problem:
             raise Unavailable(self._folder_problem)
         if not self._path.exists():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.touch(mode=0o600)
         connection = sqlite3.connect(self._path, check_same_thread=False)
         try:
@@ -97,6 +98,18 @@ class Database:
         """The log beside the file still holds what was deleted."""
         with self.transaction() as connection:
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    @property
+    def exists(self) -> bool:
+        return not self._folder_problem and self._path.exists()
+
+    def copy_to(self, target: Path) -> None:
+        """As it is at one moment. It reads beside the others, and so holds none of them up."""
+        try:
+            with closing(self._open()) as source:
+                source.execute("VACUUM INTO ?", (str(target),))
+        except sqlite3.Error as error:
+            raise Unavailable(f"The chats in {self._path} were not copied: {error}.") from error
 
     def close(self) -> None:
         with self._turn():

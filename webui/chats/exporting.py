@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tapster.presets.files.names import file_stem
+from tapster.presets.managing import packing
 from tapster.presets.managing.exporting import Export, export_character
 from tapster.webui.chats import jsonl
 from tapster.webui.chats.asking import story_text
 from tapster.webui.chats.cast import Cast
+from tapster.webui.chats.persona_file import PERSONAS_PLACE, write_personas
 from tapster.webui.chats.records import Line
 from tapster.webui.chats.store import ChatStore
 
@@ -29,15 +31,14 @@ def _avatars(cast: Cast) -> dict[str, str]:
 
 def as_jsonl(store: ChatStore, cast: Cast) -> Export:
     chat = cast.chat
-    names = {profile.id: profile.name for _, profile in cast.members}
-    by_names = replace(
+    present = {profile.id: profile.char for _, profile in cast.members}
+    chat = replace(
         chat,
         character_name=cast.host.name if cast.host else chat.character_name,
-        members=tuple(replace(m, name=names.get(m.character, m.name)) for m in chat.members),
-        persona=cast.persona.name if chat.persona else "",
+        members=tuple(replace(m, name=present.get(m.character, m.name)) for m in chat.members),
     )
-    lines = _lines(store, cast, _avatars(cast))
-    data = jsonl.write_chat(by_names, lines, {"char": cast.char, "user": cast.user})
+    names = {"char": cast.char, "user": cast.user, "persona": chat.persona and cast.persona.name}
+    data = jsonl.write_chat(chat, _lines(store, cast, _avatars(cast)), names)
     return Export(f"{_stem(cast)}.jsonl", data, "application/jsonl", ())
 
 
@@ -60,7 +61,10 @@ def as_text(store: ChatStore, cast: Cast) -> Export:
 
 
 def as_group(store: ChatStore, cast: Cast) -> Export:
-    """SillyTavern imports no groups, so this is laid out as its folder for a user is."""
+    """SillyTavern imports no groups, so this is laid out as its folder for a user is.
+
+    One more folder has what a card has no place for, and Tapster reads the members from there.
+    """
     chat, avatars = cast.chat, _avatars(cast)
     # Its ids for groups are digits.
     group_id = str(int(chat.id, 16))
@@ -81,4 +85,8 @@ def as_group(store: ChatStore, cast: Cast) -> Export:
         for character, avatar in avatars.items():
             card = export_character(cast.library, character, "png")
             archive.writestr(f"characters/{avatar}", card.data)
+        files = [("samplers", chat.sampler), *(("lorebooks", book) for book in chat.lorebooks)]
+        packing.pack(archive, cast.library, list(avatars), files)
+        if chat.persona:
+            archive.writestr(PERSONAS_PLACE, write_personas([cast.persona]))
     return Export(f"{_stem(cast)}.zip", file.getvalue(), "application/zip", ())

@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -22,7 +22,11 @@ from tapster.webui.chats.pictures import as_jpeg
 from tapster.webui.chats.records import Chat, Line, Member, Swipe, TurnOrder
 from tapster.webui.limits import MOST_NOTE_DEPTH, MOST_ROW_BYTES
 
-_OURS = {"mes", "swipes", "swipeid", "isuser", "issystem", "hasownname"}
+_OURS = {"mes", "swipes", "swipeid", "isuser", "issystem", "hasownname", "tapstercharacter"}
+# In a message's "extra", the keys that each version has for itself.
+_OF_A_SWIPE = ("reasoning", "model", "tapster_variables")
+# Gives the picture that SillyTavern serves at an address, if that came along.
+FindPicture = Callable[[str], bytes | None]
 # Chub wraps each text in an object.
 _Said = Annotated[
     str, BeforeValidator(lambda text: text.get("message") if isinstance(text, dict) else text)
@@ -38,17 +42,24 @@ class _Row(Lenient):
     swipe_id: Count = 0
     swipe_info: tuple[Any, ...] = ()
     extra: Any = None
-    has_own_name: bool = False
+    send_date: str = ""
+    original_avatar: str = ""
+    tapster_character: str = ""
 
 
 class _Note(Lenient):
     note_prompt: str = ""
     note_depth: Count = 4
+    note_interval: Count = 1
+    # The lorebook and the persona that are bound to the chat.
+    world_info: str = ""
+    persona: str = ""
 
 
 class _Member(Lenient):
     name: str = ""
     is_muted: bool = False
+    character: str = ""
 
 
 class _Own(Lenient):
@@ -63,9 +74,14 @@ class _Own(Lenient):
     settings: dict[str, str] = {}  # noqa: RUF012
     sampler: str = ""
     lorebooks: tuple[str, ...] = ()
-    # By their names, which another data folder may know too.
+    # By their names, which another data folder may know too, and by their ids.
     character: str = ""
     persona: str = ""
+    character_id: str = ""
+    persona_id: str = ""
+
+
+_PLAIN_FIELDS = ("model", "turn_order", "is_story", "system", "settings", "sampler")
 
 
 def _read(model: type[Any], table: Any) -> Any:
@@ -99,49 +115,67 @@ def _rows(raw: bytes) -> Iterator[tuple[int, Json]]:
 
 
 @dataclass(frozen=True)
-class ChatLines:
-    """A file's messages. They are parsed as they are asked for, so few are in memory at once."""
+class ChatFile:
+    """Its characters are ids or the names of cards' files, for the importer to look up."""
 
+    chat: Chat
+    persona_name: str
+    is_own: bool
+    has_idle_note: bool
     raw: bytes
     has_header: bool
-    # Without this, only a hidden row and one that is marked so keep their names.
-    keeps_names: bool
 
-    def __iter__(self) -> Iterator[Line]:
+    def lines(self, find_picture: FindPicture = lambda _: None) -> Iterator[Line]:
+        """They are parsed as they are asked for, so few are in memory at once."""
         for number, raw in islice(_rows(self.raw), self.has_header, None):
-            row: _Row = _read(_Row, raw)
-            line = _line(number, row, raw)
-            is_named = self.keeps_names or line.is_hidden or row.has_own_name
-            yield line if is_named else replace(line, speaker="")
+            line = _line(number, _read(_Row, raw), raw, find_picture)
+            yield replace(line, speaker="") if self.chat.is_story else line
 
 
-def read_chat(raw: bytes, character: str, title: str) -> tuple[Chat, ChatLines]:
-    """The chat's persona, members and `character_name` are names, for the importer to look up."""
+def read_chat(raw: bytes, title: str) -> ChatFile:
     rows = (row for _, row in _rows(raw))
     if not (first := next(rows, None)):
         raise RequestError("The chat file is empty.")
     top = folded(first)
     has_header = "mes" not in top and not top.keys().isdisjoint({"username", "chatmetadata"})
-    said = (_read(_Row, row) for row in (rows if has_header else chain([first], rows)))
-    names = (row.name for row in said if _role(row) == "assistant" and not row.is_system)
-    speakers = list(dict.fromkeys(names))
+    speakers, user = dict[str, Member](), ""
+    for row in (_read(_Row, row) for row in (rows if has_header else chain([first], rows))):
+        user = row.name if row.is_user else user
+        if _role(row) == "assistant" and not row.is_system:
+            speakers[row.original_avatar or row.name] = Member(row.original_avatar, row.name)
     metadata = folded(top.get("chatmetadata"))
     note, own = _read(_Note, metadata), _read(_Own, metadata.get("tapster"))
-    is_ours = "tapster" in metadata
-    is_foreign_group = len(speakers) > 1 and not is_ours
-    members = [_Member(name=name) for name in speakers] if is_foreign_group else own.members
+    if is_own := "tapster" in metadata:
+        members = [Member(member.character, member.name, member.is_muted) for member in own.members]
+        host = Member(own.character_id, own.character)
+    else:
+        named = {member.name for member in speakers.values() if member.character}
+        members = [m for m in speakers.values() if m.character or m.name not in named]
+        host = next(iter(members), Member("", ""))
+        members *= len(members) > 1
     chat = Chat(
-        character=character,
+        character=host.character,
+        character_name=host.name,
+        members=tuple(members),
         title=own.title or title,
-        note=note.note_prompt,
+        note=note.note_prompt if note.note_interval else "",
         note_depth=min(note.note_depth, MOST_NOTE_DEPTH),
         imported=first if has_header else {},
-        character_name=own.character if is_ours else next(iter(speakers), ""),
-        members=tuple(Member("", member.name, member.is_muted) for member in members),
-        variables={name: str(value) for name, value in _table(metadata.get("variables")).items()},
-        **own.model_dump(exclude={"title", "members", "character"}),
+        variables=_variables(metadata.get("variables")),
+        persona=own.persona_id if is_own else note.persona,
+        lorebooks=own.lorebooks if is_own else tuple(filter(None, [note.world_info])),
+        **own.model_dump(include=set(_PLAIN_FIELDS)),
     )
-    return chat, ChatLines(raw, has_header, keeps_names=bool(members))
+    is_idle = bool(note.note_prompt and not note.note_interval)
+    return ChatFile(chat, own.persona if is_own else user, is_own, is_idle, raw, has_header)
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _variables(table: Any) -> dict[str, str]:
+    return {name: _as_text(value) for name, value in _table(table).items()}
 
 
 def _role(row: _Row) -> Role:
@@ -149,33 +183,39 @@ def _role(row: _Row) -> Role:
     return "user" if row.is_user else "system" if is_narrator else "assistant"
 
 
-def _line(number: int, row: _Row, raw: Json) -> Line:
+def _line(number: int, row: _Row, raw: Json, find_picture: FindPicture) -> Line:
     if row.mes is None:
         raise _refusal(number, "has no text (mes)")
     texts = [text or "" for text in row.swipes]
     infos = [folded(info).get("extra") for info in row.swipe_info] + [None] * len(texts)
-    swipes = [Swipe(text, _reasoning(extra)) for text, extra in zip(texts, infos, strict=False)]
+    swipes = [_swipe(text, extra) for text, extra in zip(texts, infos, strict=False)]
     chosen = min(row.swipe_id, len(swipes))
     # The message itself is newer than its copy among the swipes.
-    swipes[chosen : chosen + 1] = [Swipe(row.mes, _reasoning(row.extra))]
+    swipes[chosen : chosen + 1] = [_swipe(row.mes, row.extra)]
     imported = {key: value for key, value in raw.items() if _OURS.isdisjoint(folded({key: 0}))}
-    pictures, others = _pictures(_table(raw.get("extra")).get("media"))
+    extra, sent = _table(raw.get("extra")), time.time()
+    # Older releases of SillyTavern had one picture to a message.
+    media = extra.get("media") or [{"type": "image", "url": extra.get("image")}]
+    pictures, others = _pictures(media, find_picture)
     if pictures:
-        imported["extra"] = raw["extra"] | {"media": others}
+        imported["extra"] = {k: v for k, v in extra.items() if k != "image"} | {"media": others}
+    with suppress(ValueError, OverflowError, OSError):
+        sent = min(max(0, datetime.fromisoformat(row.send_date).timestamp()), sent)
     return Line(
         role=_role(row),
         swipes=tuple(swipes),
         chosen=chosen,
-        speaker="" if row.is_user else row.name,
+        speaker=row.name,
+        character="" if row.is_user else row.tapster_character or row.original_avatar,
         is_hidden=row.is_system,
-        sent=time.time(),
+        sent=sent,
         imported=imported,
         pictures=pictures,
     )
 
 
-def _pictures(media: Any) -> tuple[tuple[bytes, ...], list[Any]]:
-    """Those that are inside the file, and the rest, which point into SillyTavern's folders."""
+def _pictures(media: Any, find_picture: FindPicture) -> tuple[tuple[bytes, ...], list[Any]]:
+    """Those that could be read, and the entries of the rest."""
     pictures, others = [], []
     for item in media if isinstance(media, list) else ():
         start, _, encoded = str(_table(item).get("url")).partition(";base64,")
@@ -183,25 +223,44 @@ def _pictures(media: Any) -> tuple[tuple[bytes, ...], list[Any]]:
             if start.startswith("data:image/"):
                 pictures.append(as_jpeg(base64.b64decode(encoded)))
                 continue
+            if found := find_picture(start):
+                pictures.append(as_jpeg(found))
+                continue
         others.append(item)
     return tuple(pictures), others
 
 
-def _reasoning(extra: Any) -> str:
-    reasoning = folded(extra).get("reasoning")
-    return reasoning if isinstance(reasoning, str) else ""
+def _swipe(text: str, extra: Any) -> Swipe:
+    reasoning, model, variables = map(_table(extra).get, _OF_A_SWIPE)
+    return Swipe(
+        text,
+        reasoning if isinstance(reasoning, str) else "",
+        model=model if isinstance(model, str) else "",
+        variables=None if variables is None else _variables(variables),
+    )
 
 
 def write_chat(chat: Chat, lines: Iterable[Line], names: dict[str, str]) -> bytes:
-    """The chat's persona, members and `character_name` are names, as `read_chat` gives them."""
-    own = {name: value for name, value in vars(chat).items() if name in _Own.model_fields} | {
+    """`names` has those of the "char", the "user" and the chat's own "persona"."""
+    own = {name: getattr(chat, name) for name in (*_PLAIN_FIELDS, "title", "lorebooks")} | {
         "character": chat.character_name,
-        "members": [{"name": member.name, "is_muted": member.is_muted} for member in chat.members],
+        "character_id": chat.character,
+        "persona": names.get("persona", ""),
+        "persona_id": chat.persona,
+        "members": list(map(vars, chat.members)),
     }
-    metadata = {"note_prompt": chat.note, "note_depth": chat.note_depth, "tapster": own}
-    metadata |= {"variables": chat.variables} if chat.variables else {}
     header = {"user_name": names["user"], "character_name": names["char"], **chat.imported}
-    header["chat_metadata"] = _table(header.get("chat_metadata")) | metadata
+    metadata = _table(header.get("chat_metadata")) | {"note_depth": chat.note_depth, "tapster": own}
+    is_off = not _read(_Note, metadata).note_interval
+    if chat.note or not is_off:
+        metadata |= {"note_prompt": chat.note} | ({"note_interval": 1} if is_off else {})
+    if (given := _table(metadata.get("variables"))) or chat.variables:
+        # Ours are all text. One that is unchanged gets back the type that it came with.
+        metadata["variables"] = {
+            name: given[name] if name in given and _as_text(given[name]) == text else text
+            for name, text in chat.variables.items()
+        }
+    header["chat_metadata"] = metadata
     file = io.BytesIO()
     for row in chain([header], (_row(line, names) for line in lines)):
         file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
@@ -212,9 +271,11 @@ def _table(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _with_reasoning(table: Json, swipe: Swipe) -> Json:
-    extra = {key: value for key, value in _table(table.get("extra")).items() if key != "reasoning"}
-    return table | {"extra": extra | ({"reasoning": swipe.reasoning} if swipe.reasoning else {})}
+def _with_own_extras(table: Json, swipe: Swipe) -> Json:
+    extra = {k: v for k, v in _table(table.get("extra")).items() if k not in _OF_A_SWIPE}
+    values = (swipe.reasoning or None, swipe.model or None, swipe.variables)
+    own = {key: value for key, value in zip(_OF_A_SWIPE, values, strict=True) if value is not None}
+    return table | {"extra": extra | own}
 
 
 def _row(line: Line, names: dict[str, str]) -> Json:
@@ -224,11 +285,11 @@ def _row(line: Line, names: dict[str, str]) -> Json:
         .replace("+00:00", "Z")
     )
     name = line.speaker or names["user" if line.role == "user" else "char"]
-    row = _with_reasoning({"name": name, "send_date": sent, **line.imported}, line.swipe)
-    if line.speaker and not line.is_hidden:
-        row |= {"name": line.speaker, "has_own_name": True}
+    row = _with_own_extras({"name": name, "send_date": sent, **line.imported}, line.swipe)
+    if line.character:
+        row["tapster_character"] = line.character
     if line.pictures:
-        _, others = _pictures(row["extra"].get("media"))
+        _, others = _pictures(row["extra"].get("media"), lambda _: None)
         urls = (f"data:image/jpeg;base64,{base64.b64encode(p).decode()}" for p in line.pictures)
         row["extra"]["media"] = [*others, *({"type": "image", "url": url} for url in urls)]
     row |= {"is_user": line.role == "user", "is_system": line.is_hidden, "mes": line.swipe.text}
@@ -238,7 +299,7 @@ def _row(line: Line, names: dict[str, str]) -> Json:
         )
         row["swipes"], row["swipe_id"] = [swipe.text for swipe in line.swipes], line.chosen
         row["swipe_info"] = [
-            _with_reasoning({"send_date": row["send_date"], **_table(infos.get(number))}, swipe)
+            _with_own_extras({"send_date": row["send_date"], **_table(infos.get(number))}, swipe)
             for number, swipe in enumerate(line.swipes)
         ]
     return row

@@ -18,7 +18,7 @@ _PAGE = 64
 _OPENING = 8
 _PLAIN_COLUMNS = ("role", "chosen", "speaker", "character", "sent", "receipt", "position")
 _LINES = """
-    SELECT m.*, s.text, s.reasoning, s.figures,
+    SELECT m.*, s.text, s.reasoning, s.figures, s.model, s.variables,
         (SELECT group_concat(id) FROM pictures WHERE message = m.id) AS pictures
     FROM (SELECT * FROM messages WHERE chat = ? AND {}) AS m
     JOIN swipes AS s ON s.message = m.id ORDER BY m.position, s.number
@@ -33,6 +33,8 @@ def _line(rows: list[sqlite3.Row]) -> Line:
             row["text"],
             row["reasoning"],
             row["figures"] and Figures.model_validate_json(row["figures"]),
+            row["model"],
+            row["variables"] and json.loads(row["variables"]),
         )
         for row in rows
     )
@@ -88,7 +90,7 @@ class Lines:
         with self._transaction() as sql:
             query = "SELECT coalesce(max(position) + 1, 0) FROM messages WHERE chat = ?"
             (position,) = sql.execute(query, (chat_id,)).fetchone()
-            touch(sql, chat_id)
+            _rewritten(sql, chat_id)
             line_id = insert_line(sql, chat_id, replace(line, position=position, sent=time.time()))
             attached = [(line_id, picture_id) for picture_id in line.picture_ids]
             sql.executemany("UPDATE pictures SET message = ? WHERE id = ?", attached)
@@ -100,12 +102,22 @@ class Lines:
             sql.execute("UPDATE messages SET chosen = ? WHERE id = ?", (number, line_id))
             if swipe:
                 _write_swipe(sql, line_id, number, swipe)
-            touch(sql, chat_id)
+            (_rewritten if swipe else touch)(sql, chat_id)
 
     def delete(self, chat_id: str, line: Line) -> None:
         with self._transaction() as sql:
             sql.execute("DELETE FROM messages WHERE chat = ? AND id = ?", (chat_id, line.id))
-            touch(sql, chat_id)
+            _rewritten(sql, chat_id)
+
+    def last_words(self, chat_id: str) -> str:
+        """The start of the last message."""
+        query = """
+            SELECT substr(s.text, 1, 300) FROM messages AS m
+            JOIN swipes AS s ON s.message = m.id AND s.number = m.chosen
+            WHERE m.chat = ? ORDER BY m.position DESC LIMIT 1
+        """
+        with self._transaction() as sql:
+            return "".join(row[0] for row in sql.execute(query, (chat_id,)))
 
     def forget_prompts(self, chat_id: str, line: Line) -> None:
         """Those that may quote the message as it was. Its own does if it was continued."""
@@ -143,6 +155,11 @@ def touch(sql: sqlite3.Connection, chat_id: str) -> None:
     )
 
 
+def _rewritten(sql: sqlite3.Connection, chat_id: str) -> None:
+    sql.execute("UPDATE chats SET greeted = '' WHERE id = ?", (chat_id,))
+    touch(sql, chat_id)
+
+
 def insert_line(sql: sqlite3.Connection, chat_id: str, line: Line) -> int:
     columns = (*_PLAIN_COLUMNS, "is_hidden", "chat", "imported")
     line_id = sql.execute(
@@ -159,7 +176,8 @@ def insert_line(sql: sqlite3.Connection, chat_id: str, line: Line) -> int:
 
 def _write_swipe(sql: sqlite3.Connection, line_id: int, number: int, swipe: Swipe) -> None:
     figures = swipe.figures and swipe.figures.model_dump_json()
+    variables = None if swipe.variables is None else json.dumps(swipe.variables)
     sql.execute(
-        "REPLACE INTO swipes VALUES (?, ?, ?, ?, ?)",
-        (line_id, number, swipe.text, swipe.reasoning, figures),
+        "REPLACE INTO swipes VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (line_id, number, swipe.text, swipe.reasoning, figures, swipe.model, variables),
     )

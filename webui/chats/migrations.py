@@ -58,4 +58,14 @@ MIGRATIONS = (
     WHERE EXISTS (SELECT * FROM settings WHERE value != '');
     DROP TABLE settings;
     """,
+    """
+    ALTER TABLE chats ADD greeted TEXT NOT NULL DEFAULT '';
+    ALTER TABLE chats ADD origin TEXT NOT NULL DEFAULT '';
+    ALTER TABLE swipes ADD model TEXT NOT NULL DEFAULT '';
+    ALTER TABLE swipes ADD variables TEXT;
+    ALTER TABLE personas ADD picture BLOB NOT NULL DEFAULT x'';
+    CREATE INDEX chats_by_origin ON chats (origin);
+    CREATE TABLE unsigned_chats (chat TEXT PRIMARY KEY REFERENCES chats ON DELETE CASCADE);
+    INSERT INTO unsigned_chats SELECT id FROM chats WHERE is_whole AND NOT is_story;
+    """,
 )

@@ -10,7 +10,7 @@ from tapster.webui.chats.records import Persona
 def _all(sql: sqlite3.Connection) -> list[Persona]:
     rows = sql.execute("SELECT * FROM personas ORDER BY is_usual DESC, rowid")
     return [
-        Persona(row["name"], row["description"], number == 0, row["id"])
+        Persona(row["name"], row["description"], number == 0, row["id"], row["picture"])
         for number, row in enumerate(rows)
     ]
 
@@ -34,10 +34,14 @@ class Personas:
         with self._transaction() as sql:
             known = {persona.id: persona for persona in _all(sql)}
             sql.execute(
-                "INSERT INTO personas VALUES (:id, :name, :description, 0) "
-                "ON CONFLICT (id) DO UPDATE SET name = :name, description = :description",
+                "INSERT INTO personas VALUES (:id, :name, :description, 0, :picture) "
+                "ON CONFLICT (id) DO UPDATE "
+                "SET name = :name, description = :description, picture = :picture",
                 vars(changed(known.get(persona_id, Persona(id=persona_id)))),
             )
+
+    def put(self, persona: Persona) -> None:
+        self.change(persona.id, lambda _: persona)
 
     def make_usual(self, persona_id: str) -> None:
         """Chats that have chosen none stay with the one that they have had."""

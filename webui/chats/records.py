@@ -19,6 +19,7 @@ class Figures(BaseModel):
     first_token_seconds: float | None = None
     tokens_per_second: float | None = None
     prompt_tokens: int = 0
+    reply_tokens: int = 0
     exact_tokens: int = 0
     moved_tokens: int = 0
     evaluated_tokens: int = 0
@@ -54,6 +55,10 @@ class Swipe:
     text: str
     reasoning: str = ""
     figures: Figures | None = None
+    # The model that wrote it.
+    model: str = ""
+    # The chat's variables once it had been written. None where that is not known.
+    variables: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Line:
     role: Role
     swipes: tuple[Swipe, ...]
     chosen: int = 0
-    # The name, and the id if it is known, of a speaker who is not simply the chat's character.
+    # The name under which it was written, and the id of the character who said it.
     speaker: str = ""
     character: str = ""
     # Shown, but not sent to the model.
@@ -94,7 +99,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Chat:
-    # The id of whoever says the model's lines that name no speaker. Empty for nobody.
+    # The id of who answers, outside a group. Empty for nobody.
     character: str = ""
     title: str = ""
     model: str = ""
@@ -120,6 +125,10 @@ class Chat:
     variables: dict[str, str] = field(default_factory=dict)
     # The chat from which it branched.
     parent: str = ""
+    # The user's name in the greetings, for as long as those are all that the chat holds.
+    greeted: str = ""
+    # A digest of the file that it was imported from.
+    origin: str = ""
     id: str = ""
     # Grows with every change, so that a page can tell that it has missed one.
     updated: float = 0
@@ -141,3 +150,5 @@ class Persona:
     description: str = ""
     is_usual: bool = False
     id: str = ""
+    # As WebP.
+    picture: bytes = field(default=b"", repr=False)

@@ -41,7 +41,9 @@ class RunningReply:
             self._number, self._written = last.chosen, last.swipe
         # What has been stored of it, and so may be shown.
         self.shown: Swipe | None = None
+        # A group's member, by name.
         self.speaker = ""
+        self._cast: Cast | None = None
         self.progress: Progress | None = None
         self.completion: Completion | None = None
         self.done: Done | None = None
@@ -78,8 +80,8 @@ class RunningReply:
             reading.cancel()
             if self.completion:
                 self.completion.cancel()
-        is_finished = self.done and not self.is_stopped
-        if self._last and self.turn.action == "regenerate" and self.shown and not is_finished:
+        has_failed = not (self.done or self.is_stopped)
+        if self._last and self.turn.action == "regenerate" and self.shown and has_failed:
             await run_in_threadpool(
                 self._store.lines.choose, self._chat_id, self._last.id, self._last.chosen
             )
@@ -100,6 +102,8 @@ class RunningReply:
         await self._service.models.started.wait()
         request = await self.request()
         self.completion = await self._service.complete(Batch([request]), _SOURCE)
+        variables = dict(self.completion.replies[0].variables)
+        self._written = replace(self._written, model=self.completion.model, variables=variables)
         self._changed.set()
         while item := await self.completion.next_event():
             event = item[1]
@@ -146,7 +150,7 @@ class RunningReply:
     def _recent(self, *, is_unsent: bool) -> tuple[Cast, list[Line]]:
         store, turn, chat_id = self._store, self.turn, self._chat_id
         chat = store.chat(chat_id)
-        cast = Cast.of(chat, store, self._service.library)
+        self._cast = cast = Cast.of(chat, store, self._service.library)
         if chat.members and (profile := cast.speaker(turn.character)):
             self.speaker = profile.char
         lines = store.lines.backwards(chat_id)
@@ -164,9 +168,9 @@ class RunningReply:
     def _save(self, swipe: Swipe, *, is_first: bool) -> None:
         lines, chat_id = self._store.lines, self._chat_id
         if self.line_id is None:
-            character = self.turn.character if self.speaker else ""
-            line = Line("assistant", (swipe,), speaker=self.speaker, character=character)
-            self.line_id = lines.append(chat_id, line)
+            assert self._cast
+            line = Line("assistant", (swipe,), character=self.turn.character)
+            self.line_id = lines.append(chat_id, self._cast.signed(line))
         else:
             lines.choose(chat_id, self.line_id, self._number, swipe)
         if is_first:

@@ -11,12 +11,14 @@ from starlette.concurrency import run_in_threadpool
 
 from tapster.native.errors import OWN_FAULT, PromptTooLong, RequestError, TapsterError
 from tapster.presets.building.page_text import expand_message
+from tapster.presets.chat_setup import ChatSetup
 from tapster.proxy.http.errors import HttpError
 from tapster.proxy.serving.service import Service
 from tapster.webui.chats.asking import Action, Turn
 from tapster.webui.chats.cast import Cast
 from tapster.webui.chats.records import Line, Swipe
 from tapster.webui.chats.replying import RunningReply
+from tapster.webui.chats.starting import greet_again
 from tapster.webui.chats.store import ChatStore, NoSuchChat
 
 log = logging.getLogger(__name__)
@@ -42,7 +44,8 @@ class Room:
         self.watchers: set[Watcher] = set()
         self.reply: RunningReply | None = None
         self.ended: RunningReply | None = None
-        self.error = self.notice = ""
+        self._error = self.notice = ""
+        self._models_at_error: list[tuple[str, str | None]] = []
         self.is_closed = False
         # Held from looking at the chat until what follows from that has been written.
         self._lock = asyncio.Lock()
@@ -54,6 +57,31 @@ class Room:
 
     def cast(self) -> Cast:
         return Cast.of(self._store.chat(self.chat_id), self._store, self._service.library)
+
+    def _models(self) -> list[tuple[str, str | None]]:
+        return [(model.name, model.problem) for model in self._service.models.configured]
+
+    @property
+    def error(self) -> str:
+        """It holds no longer once another model has been chosen, or the broken one mended."""
+        return self._error if self._models() == self._models_at_error else ""
+
+    @error.setter
+    def error(self, text: str) -> None:
+        self._error, self._models_at_error = text, self._models()
+
+    def settings_changed(self) -> None:
+        self.error = self.notice = ""
+        self.announce(chat=True)
+
+    async def greet(self) -> None:
+        async with self._lock:
+            await self._greet()
+
+    async def _greet(self) -> None:
+        with suppress(RequestError):
+            if ids := await run_in_threadpool(lambda: greet_again(self._store, self.cast())):
+                self.announce(*ids)
 
     def announce(self, *line_ids: int, chat: bool = False) -> None:
         for watcher in self.watchers:
@@ -100,6 +128,7 @@ class Room:
             if receipt and any(line.receipt == receipt for line in latest):
                 return
             self._require_free()
+            await self._greet()
             line, speakers = await run_in_threadpool(self._say, text, receipt, speaker, latest)
             if line:
                 self.announce(line.id, chat=bool(line.picture_ids))
@@ -113,12 +142,20 @@ class Room:
         if not (text or pictures):
             return None, speakers
         setup = cast.setup(cast.speaker(speakers[0]) if speakers else None)
-        if not cast.chat.is_story:
-            text, variables = expand_message(self._service.library, setup, text)
-            if variables != cast.chat.variables:
-                self._store.change(self.chat_id, lambda chat: replace(chat, variables=variables))
-        line = Line("user", (Swipe(text),), receipt=receipt, picture_ids=pictures)
-        return replace(line, id=self._store.lines.append(self.chat_id, line)), speakers
+        if cast.chat.greeted and not cast.chat.members and latest:
+            # The greeting that is shown need not be the first.
+            setup = replace(setup, variables=latest[-1].swipe.variables or setup.variables)
+        line = Line(
+            "user", (self.expanded(cast, setup, text),), receipt=receipt, picture_ids=pictures
+        )
+        return replace(line, id=self._store.lines.append(self.chat_id, cast.signed(line))), speakers
+
+    def expanded(self, cast: Cast, setup: ChatSetup, text: str) -> Swipe:
+        """What its macros set is stored with the chat."""
+        text, variables = expand_message(self._service.library, setup, text)
+        if variables != cast.chat.variables:
+            self._store.change(self.chat_id, lambda chat: replace(chat, variables=variables))
+        return Swipe(text, variables=variables)
 
     async def begin(self, action: Action, draft: str = "") -> None:
         async with self._lock:
@@ -232,7 +269,7 @@ class Rooms:
     def announce_all(self) -> None:
         """After a change to a character or a persona, which any chat may show."""
         for room in self._open.values():
-            room.announce(chat=True)
+            room.settings_changed()
 
     async def delete(self, chat_id: str) -> None:
         """From the file, from every open page, and from the cache."""

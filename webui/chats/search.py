@@ -1,6 +1,7 @@
 """Finds words in the chats, by reading them. An index would be one more copy to delete from."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,9 @@ from tapster.webui.chats.records import Chat
 from tapster.webui.chats.store import ChatStore
 
 _AROUND = 90
+_QUOTES, _APOSTROPHES = '"\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d', "'\u2018\u2019\u02bc"
+_TERM = re.compile(f"[{_QUOTES}]([^{_QUOTES}]+)[{_QUOTES}]|([^\\s{_QUOTES}]+)")
+_EMPHASIS = re.compile(r"\*|\b_|_\b")
 _PAGE = """
     SELECT m.id, m.position, s.text FROM messages AS m
     JOIN swipes AS s ON s.message = m.id AND s.number = m.chosen
@@ -26,10 +30,20 @@ class Hit:
     after: str
 
 
+def as_read(text: str) -> str:
+    """Without the marks of emphasis, which the page does not show."""
+    return unicodedata.normalize("NFC", _EMPHASIS.sub("", text))
+
+
+def _pattern(term: str) -> re.Pattern[str]:
+    words = (re.sub(f"[{_APOSTROPHES}]", f"[{_APOSTROPHES}]", re.escape(w)) for w in term.split())
+    return re.compile(r"\s+".join(words), re.IGNORECASE)
+
+
 def search(store: ChatStore, query: str) -> Iterator[Hit]:
     """Titles and messages that hold every word or "quoted phrase", in any case. Latest first."""
-    terms = [phrase or word for phrase, word in re.findall(r'"([^"]+)"|([^\s"]+)', query)]
-    patterns = [re.compile(re.escape(term), re.IGNORECASE) for term in terms]
+    terms = [phrase or word for phrase, word in _TERM.findall(as_read(query))]
+    patterns = [_pattern(term) for term in terms if term.strip()]
     for chat in store.chats() if patterns else ():
         for line_id, text in _texts(store, chat):
             if (first := patterns[0].search(text)) and all(p.search(text) for p in patterns[1:]):
@@ -40,12 +54,12 @@ def search(store: ChatStore, query: str) -> Iterator[Hit]:
 
 
 def _texts(store: ChatStore, chat: Chat) -> Iterator[tuple[int | None, str]]:
-    yield None, chat.title
+    yield None, as_read(chat.title)
     before = END
     while True:
         with store.transaction() as sql:
             rows = sql.execute(_PAGE, (chat.id, before)).fetchall()
         if not rows:
             return
-        yield from ((row["id"], row["text"]) for row in rows)
+        yield from ((row["id"], as_read(row["text"])) for row in rows)
         before = rows[-1]["position"]

@@ -62,16 +62,16 @@ class ChatStore:
     """A chat that is not whole, because it is being made or deleted, is seen nowhere."""
 
     def __init__(self, database: Database) -> None:
-        self._database, self.transaction = database, database.transaction
+        self.database, self.transaction = database, database.transaction
         self.lines, self.pictures = Lines(database), Pictures(database)
         self.personas = Personas(database)
         self._opened = time.time()
 
-    def chats(self) -> list[Chat]:
+    def chats(self, most: int = -1) -> list[Chat]:
         """The latest first."""
         with self.transaction() as sql:
-            query = "SELECT * FROM chats WHERE is_whole ORDER BY updated DESC"
-            rows = sql.execute(query).fetchall()
+            query = "SELECT * FROM chats WHERE is_whole ORDER BY updated DESC LIMIT ?"
+            rows = sql.execute(query, (most,)).fetchall()
         return list(map(_chat, rows))
 
     def chat(self, chat_id: str) -> Chat:
@@ -83,7 +83,12 @@ class ChatStore:
             return self.chat(chat_id)
         return None
 
-    def create(self, chat: Chat, lines: Iterable[Line]) -> Chat:
+    def imported_from(self, origin: str) -> Chat | None:
+        with self.transaction() as sql:
+            query = "SELECT * FROM chats WHERE origin = ? AND is_whole"
+            return next(map(_chat, sql.execute(query, (origin,)).fetchall()), None)
+
+    def create(self, chat: Chat, lines: Iterable[Line], updated: float = 0) -> Chat:
         """If the chat brings an id that exists, nothing is made a second time."""
         chat = replace(chat, id=chat.id or secrets.token_hex(8), updated=time.time())
         columns, values = ", ".join(_COLUMNS), ", ".join(f":{name}" for name in _COLUMNS)
@@ -97,12 +102,13 @@ class ChatStore:
                     for line in part:
                         insert_line(sql, chat.id, line)
             with self.transaction() as sql:
-                sql.execute("UPDATE chats SET is_whole = 1 WHERE id = ?", (chat.id,))
+                query = "UPDATE chats SET is_whole = 1, updated = ? WHERE id = ?"
+                sql.execute(query, (updated or chat.updated, chat.id))
         except BaseException:
             with suppress(Unavailable):
                 self.delete(chat.id)
             raise
-        self._database.keep_reserve()
+        self.database.keep_reserve()
         return chat
 
     def change(self, chat_id: str, changed: Callable[[Chat], Chat]) -> Chat:
@@ -118,10 +124,10 @@ class ChatStore:
         try:
             self._delete(chat_id)
         except Unavailable:
-            self._database.spend_reserve()
-            self._database.empty_log()
+            self.database.spend_reserve()
+            self.database.empty_log()
             self._delete(chat_id)
-            self._database.keep_reserve()
+            self.database.keep_reserve()
 
     def _delete(self, chat_id: str) -> None:
         with self.transaction() as sql:
@@ -134,7 +140,7 @@ class ChatStore:
         with self.transaction() as sql:
             sql.execute("DELETE FROM pictures WHERE chat = ?", (chat_id,))
             sql.execute("DELETE FROM chats WHERE id = ?", (chat_id,))
-        self._database.empty_log()
+        self.database.empty_log()
 
     def leftovers(self) -> list[Chat]:
         """The chats that an earlier run was making or deleting when it ended."""

@@ -1,13 +1,15 @@
 """What each group of routes works with."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from tapster.presets.files import roster
+from tapster.presets.files import recycling, roster
+from tapster.presets.files.recycling import Recycled
 from tapster.presets.files.roster import Profile
 from tapster.proxy.http.errors import HttpError
 from tapster.proxy.serving.service import Service
@@ -43,10 +45,19 @@ class Pages(ABC):
         room = await self.room(request)
         return View.of(room, await run_in_threadpool(room.cast), self.store, self.service)
 
-    def headed(self, chats: list[Chat]) -> list[tuple[Chat, str]]:
-        """Each with the names of who is in it."""
-        people = roster.everyone(self.library)
-        return [(chat, Cast(chat, Persona(), self.library, people).heading) for chat in chats]
+    def listed(self, chats: Sequence[Chat]) -> list[tuple[Chat, str, str]]:
+        """Each with the names of who is in it, and its last words."""
+        people, last_words = roster.everyone(self.library), self.store.lines.last_words
+        return [
+            (chat, Cast(chat, Persona(), self.library, people).heading, last_words(chat.id))
+            for chat in chats
+        ]
+
+    def undoable(self, request: Request) -> Recycled | None:
+        """What the step that led to this page has deleted."""
+        wanted = request.query_params.get("undo")
+        items = recycling.listed(self.library) if wanted else []
+        return next((item for item in items if item.id == wanted), None)
 
     def model_names(self) -> list[str]:
         return [model.name for model in self.service.models.configured]

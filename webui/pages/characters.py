@@ -18,7 +18,13 @@ from tapster.webui.posted import Posted, form_route
 from tapster.webui.rendering import HEADERS, LASTING, download, go_to, page, segment
 
 _CHARACTER = "/ui/characters/{character}"
-_EXPORT_FORMS = {"png": "PNG card", "json": "JSON card", "charx": "CHARX", "toml": "Preset"}
+_EXPORT_FORMS = {
+    "zip": "Everything, as a zip",
+    "png": "PNG card",
+    "json": "JSON card",
+    "charx": "CHARX",
+    "toml": "Preset",
+}
 
 
 def go_to_character(character: str) -> Response:
@@ -43,7 +49,9 @@ class CharacterPages(Pages):
         return page(
             "character",
             person=person,
-            chats=[(chat, heading if chat.members else "") for chat, heading in self.headed(chats)],
+            chats=[
+                (chat, who if chat.members else "", said) for chat, who, said in self.listed(chats)
+            ],
             own_chats=sum(not chat.members for chat in chats),
             export_forms=_EXPORT_FORMS,
             export_notes=export_notes(self.library, person.id),
@@ -82,14 +90,14 @@ class CharacterPages(Pages):
     async def _delete(self, request: Request, form: Posted) -> Response:
         person = await run_in_threadpool(self.person, request)
         chats = await run_in_threadpool(self.store.chats)
-        await run_in_threadpool(characters.delete, self.library, person.id)
+        undo_id = await run_in_threadpool(characters.delete, self.library, person.id)
         for chat in chats:
             if form.text("with_chats") and chat.features(person.id) and not chat.members:
                 await self.rooms.delete(chat.id)
             elif chat.character == person.id and chat.character_name != person.char:
                 await run_in_threadpool(self._keep_name, chat, person)
         self.rooms.announce_all()
-        return go_to("/")
+        return go_to(f"/?undo={undo_id}")
 
     def _keep_name(self, chat: Chat, person: Profile) -> None:
         self.store.change(chat.id, lambda chat: replace(chat, character_name=person.char))

@@ -1,6 +1,7 @@
 """One chat's settings: its note, its speakers, its persona and its samplers."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +11,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from tapster.native.errors import RequestError
+from tapster.native.errors import RequestError, TapsterError
 from tapster.presets.files import roster
 from tapster.presets.files.roster import Profile
 from tapster.presets.files.typed import CHAT_SETTINGS, read_typed, typed_number
 from tapster.presets.managing.versions import changed_fields, version_of
-from tapster.webui.chats.records import Chat, Member, TurnOrder
+from tapster.webui.chats import asking
+from tapster.webui.chats.asking import Turn
+from tapster.webui.chats.records import Chat, Line, Member, Swipe, TurnOrder
 from tapster.webui.limits import MOST_MEMBERS, MOST_NOTE_DEPTH
 from tapster.webui.pages.base import Pages
 from tapster.webui.pages.view import View
@@ -93,6 +96,18 @@ def _merged(chat: Chat, form: Posted, people: Mapping[str, Profile]) -> Chat:
     return with_speakers(chat, fields["speakers"], people) if "speakers" in changed else chat
 
 
+def _in_force(view: View) -> dict[str, str]:
+    """What each sampler is set to, by whichever file or model decides it."""
+    values = {}
+    with suppress(TapsterError):
+        speaker = next((profile.id for _, profile in view.cast.members), "")
+        request = asking.build(view.cast, [Line("user", (Swipe("."),))], Turn("reply", speaker))
+        settings = view.service.settings_for(request)
+        values = dict(settings) | dict(settings.sampling)
+    shown = {name: values.get(name) for name in CHAT_SETTINGS}
+    return {name: f"{value:g}" for name, value in shown.items() if isinstance(value, int | float)}
+
+
 def settings_form(view: View, models: list[str]) -> dict[str, Any]:
     chat, library = view.chat, view.cast.library
     gone = {member.character: member.name for member in chat.members}
@@ -102,6 +117,7 @@ def settings_form(view: View, models: list[str]) -> dict[str, Any]:
         "fields": _fields(chat),
         "version": version_of(_fields(chat)),
         "labels": CHAT_SETTINGS,
+        "in_force": _in_force(view),
         "turn_orders": TURN_ORDERS,
         "models": models,
         "people": people | {id: f"{name} (gone)" for id, name in gone.items() if id not in people},
@@ -125,7 +141,7 @@ class ChatSettingsPages(Pages):
         people = await run_in_threadpool(roster.everyone, self.library)
         merge = partial(_merged, form=form, people=people)
         await run_in_threadpool(self.store.change, room.chat_id, merge)
-        room.announce(chat=True)
+        room.settings_changed()
         return go_to(f"/ui/chats/{room.chat_id}")
 
     async def _mute(self, request: Request, form: Posted, *, is_muted: bool) -> Response:
@@ -138,5 +154,5 @@ class ChatSettingsPages(Pages):
 
         room, wanted = await self.room(request), form.text("member")
         await run_in_threadpool(self.store.change, room.chat_id, muted)
-        room.announce(chat=True)
+        room.settings_changed()
         return done()

@@ -25,6 +25,7 @@ from tapster.webui.posted import Posted, form_route, new_id
 from tapster.webui.rendering import download, go_to, page
 
 _CHAT = "/ui/chats/{chat}"
+_RECENT_CHATS = 7
 _EXPORTS = {"text": exporting.as_text, "group": exporting.as_group}
 
 
@@ -72,11 +73,14 @@ class ChatPages(Pages):
     async def _open(self, request: Request) -> Response:
         at = request.query_params.get("at", "")
         line_id = int(at[:18]) if at.isdecimal() else 0
+        await (await self.room(request)).greet()
         return await run_in_threadpool(self._whole_page, await self.view(request), line_id)
 
     def _whole_page(self, view: View, line_id: int) -> Response:
         settings = settings_form(view, self.model_names())
-        return page("chat", view=view, shown=view.latest_and(line_id), settings=settings)
+        others = [chat for chat in self.store.chats(_RECENT_CHATS) if chat.id != view.chat.id]
+        shown, recent = view.latest_and(line_id), self.listed(others)
+        return page("chat", view=view, shown=shown, settings=settings, recent=recent)
 
     async def _between(self, request: Request) -> Response:
         view = await self.view(request)

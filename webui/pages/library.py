@@ -1,12 +1,16 @@
 """Lorebooks, samplers and formats as files: listing, editing, renaming and deleting them."""
 
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from tapster.presets.files.library import Library
+from tapster.native.errors import Unavailable
+from tapster.presets.files import recycling
+from tapster.presets.importing.outcome import counted
 from tapster.presets.managing import stored
 from tapster.presets.managing.exporting import export_file
 from tapster.presets.managing.stored import Stored
@@ -24,12 +28,34 @@ def address(kind: str, stem: str) -> str:
     return f"/ui/{'lorebooks' if kind == 'lorebooks' else f'library/{kind}'}/{segment(stem)}"
 
 
-def shelves(library: Library) -> list[tuple[str, str, list[Stored]]]:
-    return [(kind, title, stored.listing(library, kind)) for kind, title in _TITLES.items()]
+def _uses(chat: Chat, kind: str, stem: str) -> bool:
+    return (
+        stem in chat.lorebooks
+        if kind == "lorebooks"
+        else (kind, stem) == ("samplers", chat.sampler)
+    )
 
 
-def stored_file(library: Library, kind: str, stem: str) -> Stored:
-    for file in stored.listing(library, kind) if kind in _TITLES else ():
+def _listing(pages: Pages, kind: str) -> list[Stored]:
+    """With the chats among the users of each file."""
+    uses = Counter[str]()
+    with suppress(Unavailable):
+        for chat in pages.store.chats():
+            uses.update(stem for stem in (*chat.lorebooks, chat.sampler) if _uses(chat, kind, stem))
+    return [
+        replace(file, used_by=(*file.used_by, counted(uses[file.stem], "chat")))
+        if uses[file.stem]
+        else file
+        for file in stored.listing(pages.library, kind)
+    ]
+
+
+def shelves(pages: Pages) -> list[tuple[str, str, list[Stored]]]:
+    return [(kind, title, _listing(pages, kind)) for kind, title in _TITLES.items()]
+
+
+def stored_file(pages: Pages, kind: str, stem: str) -> Stored:
+    for file in _listing(pages, kind) if kind in _TITLES else ():
         if file.stem == stem:
             return file
     raise HttpError(404, "There is no such file. It may have been renamed or deleted.")
@@ -48,10 +74,17 @@ class LibraryPages(Pages):
         ]
 
     def _file(self, request: Request) -> Stored:
-        return stored_file(self.library, request.path_params["kind"], request.path_params["stem"])
+        return stored_file(self, request.path_params["kind"], request.path_params["stem"])
 
-    def _library(self, _: Request) -> Response:
-        return page("library", shelves=shelves(self.library), address=address)
+    def _library(self, request: Request) -> Response:
+        return page(
+            "library",
+            shelves=shelves(self),
+            address=address,
+            undoable=self.undoable(request),
+            recycled=recycling.listed(self.library),
+            kept_days=recycling.KEPT_DAYS,
+        )
 
     def _preset(self, request: Request) -> Response:
         file = self._file(request)
@@ -79,9 +112,10 @@ class LibraryPages(Pages):
 
     def _delete(self, request: Request, _: Posted) -> Response:
         file = self._file(request)
-        stored.delete(self.library, file.kind, file.stem)
+        chats = tuple(chat.id for chat in self.store.chats() if _uses(chat, file.kind, file.stem))
+        undo_id = stored.delete(self.library, file.kind, file.stem, chats)
         self._follow(file, "")
-        return go_to("/ui/library")
+        return go_to(f"/ui/library?undo={undo_id}")
 
     def _follow(self, file: Stored, stem: str) -> None:
         """Chats that use the file get its new name, or lose it."""
@@ -90,8 +124,7 @@ class LibraryPages(Pages):
             if file.kind == "lorebooks":
                 books = (stem if book == file.stem else book for book in chat.lorebooks)
                 return replace(chat, lorebooks=tuple(filter(None, books)))
-            is_its = (file.kind, file.stem) == ("samplers", chat.sampler)
-            return replace(chat, sampler=stem) if is_its else chat
+            return replace(chat, sampler=stem) if _uses(chat, file.kind, file.stem) else chat
 
         for chat in self.store.chats():
             if followed(chat) != chat:

@@ -7,11 +7,13 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from tapster.presets.files import roster
+from tapster.presets.files.names import folded_name, referenced_stem
 from tapster.presets.files.roster import Profile
 from tapster.presets.managing import lore_editing
 from tapster.presets.managing.lore_editing import FIELDS, EntryForm
 from tapster.webui.pages.base import Pages
 from tapster.webui.pages.library import address, stored_file
+from tapster.webui.paging import page_of
 from tapster.webui.posted import Posted, form_route
 from tapster.webui.rendering import go_to, page
 
@@ -38,21 +40,20 @@ class LorebookPages(Pages):
         return go_to(address("lorebooks", stem))
 
     def _book(self, request: Request) -> Response:
-        book, asked = request.path_params["book"], request.query_params.get("page", "")
+        book, query = request.path_params["book"], request.query_params.get("q", "").strip()[:200]
         owner = self._owner(book)
-        file = None if owner else stored_file(self.library, "lorebooks", book)
-        entries = lore_editing.read_entries(self.library, book)
-        starts = range(0, len(entries) or 1, _ENTRIES_SHOWN)
-        numbers = {str(number): number for number in range(1, len(starts) + 1)}
-        number = numbers.get(asked, 1)
+        file = None if owner else stored_file(self, "lorebooks", book)
+        entries = [e for e in lore_editing.read_entries(self.library, book) if _holds(e, query)]
+        part = page_of(entries, _ENTRIES_SHOWN, request.query_params)
         return _entries_page(
             "lorebook",
             book,
-            [*entries[starts[number - 1] :][:_ENTRIES_SHOWN], lore_editing.blank_entry()],
+            [*part.items, lore_editing.blank_entry()],
             title=f"The lore in {owner.name}'s card" if owner else book,
             file=file,
-            number=number,
-            pages=len(starts),
+            part=part,
+            query=query,
+            attached=list(map(referenced_stem, owner.file.lorebooks)) if owner else [],
         )
 
     def _try(self, request: Request, form: Posted) -> Response:
@@ -74,6 +75,11 @@ class LorebookPages(Pages):
         book = request.path_params["book"]
         lore_editing.delete_entry(self.library, book, form.text("uid"), form.text("version"))
         return _changed(book, [])
+
+
+def _holds(entry: EntryForm, query: str) -> bool:
+    text = folded_name(" ".join(entry.values[name] for name in ("comment", "keys", "content")))
+    return all(word in text for word in folded_name(query).split())
 
 
 def _entries_page(name: str, book: str, entries: list[EntryForm], **values: Any) -> Response:

@@ -71,7 +71,8 @@ class MessagePages(Pages):
     def _inspect(self, request: Request) -> Response:
         line = self.store.lines.require(request.path_params["chat"], request.path_params["line"])
         prompt, lore = self.store.lines.inspection(line) or (None, None)
-        return page("inspector", figures=line.swipe.figures, prompt=prompt, lore=lore)
+        swipe = line.swipe
+        return page("inspector", figures=swipe.figures, model=swipe.model, prompt=prompt, lore=lore)
 
     async def _editor(self, request: Request) -> Response:
         """A deleted message has one too, for the text that was being typed into it."""
@@ -92,7 +93,11 @@ class MessagePages(Pages):
                 return False
             # The space before a story's passage joins it to the last.
             space = old.text.removesuffix(old.text.lstrip()) if view.chat.is_story else ""
-            self.store.lines.choose(view.chat.id, line.id, number, replace(old, text=space + text))
+            cast, said = view.cast, text
+            if "{{" in text:
+                setup = cast.setup(cast.everyone.get(line.character, cast.host))
+                said = view.room.expanded(cast, setup, text).text
+            self.store.lines.choose(view.chat.id, line.id, number, replace(old, text=space + said))
             return True
 
         await view.room.take_back(request.path_params["line"], save)

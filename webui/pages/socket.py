@@ -30,7 +30,7 @@ class _Screen:
     def __init__(self, seen: str) -> None:
         self._seen = seen
         self._newest: int | None = None
-        self._live = self._frame = ""
+        self._live = self._frame = self._gauge = ""
 
     def fragments(self, view: View, changed: set[int], *, is_new_cast: bool) -> str:
         fragments = []
@@ -52,6 +52,9 @@ class _Screen:
                 change = render("change", view=view, line_id=line_id, line=line, is_new=is_new)
                 fragments.append(change)
                 self._newest = max(self._newest, line_id)
+        if not view.reply and (gauge := render("gauge", view=view)) != self._gauge:
+            self._gauge = gauge
+            fragments.append(gauge)
         if (live := render("live", view=view)) != self._live:
             self._live = live
             fragments.append(live)

@@ -30,6 +30,14 @@ class Gap:
     before: int
 
 
+@dataclass(frozen=True)
+class Gauge:
+    model: str
+    context: int
+    # As of the last reply.
+    tokens: int
+
+
 def _activity(reply: RunningReply | None, service: Service) -> Activity | None:
     if reply is None or reply.completion is None:
         for model in service.models.configured:
@@ -58,10 +66,12 @@ class View:
     reply: RunningReply | None
     ended: RunningReply | None
     activity: Activity | None
+    service: Service
 
     @classmethod
     def of(cls, room: Room, cast: Cast, store: ChatStore, service: Service) -> Self:
-        return cls(room, cast, store, room.reply, room.ended, _activity(room.reply, service))
+        activity = _activity(room.reply, service)
+        return cls(room, cast, store, room.reply, room.ended, activity, service)
 
     @property
     def chat(self) -> Chat:
@@ -74,6 +84,17 @@ class View:
     @property
     def waiting_pictures(self) -> tuple[int, ...]:
         return self.store.pictures.waiting(self.chat.id)
+
+    @property
+    def gauge(self) -> Gauge | None:
+        """Of the model that would answer next."""
+        models, host = self.service.models, self.cast.host
+        name = self.chat.model or (host.file.model if host else "")
+        if not (model := models.find(name) if name else models.usual):
+            return None
+        swipes = (line.swipe for line in self.store.lines.last(self.chat.id, 4))
+        used = [s.figures.prompt_tokens + s.figures.reply_tokens for s in swipes if s.figures]
+        return Gauge(model.name, model.context or 0, used[-1] if used else 0)
 
     def latest(self, before: int = END) -> list[Line | Gap]:
         lines = self.store.lines.last(self.chat.id, LINES_SHOWN + 1, before)

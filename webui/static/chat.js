@@ -2,6 +2,7 @@
 "use strict";
 
 const RECONNECTING = "The connection to Tapster is lost. Trying again.";
+const STILL_WRITING = "A reply is still being written.";
 let focused, editors = [], openFolds = [];
 
 htmx.config.wsReconnectDelay = (tries) => Math.min(250 * 2 ** tries, 3000);
@@ -57,6 +58,7 @@ on("htmx:wsAfterMessage", () => {
     htmx.process(editor);
   }
   afterSwap();
+  if (!isBusy() && byId("alert").textContent.startsWith(STILL_WRITING)) say("");
   if (byId("activity").dataset.deleted) {
     for (const form of all("[data-keeps]")) delete form.dataset.keeps;
     kept.forget(chatKey);

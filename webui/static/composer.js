@@ -22,12 +22,26 @@ on("htmx:configRequest", ({ detail }) => {
   detail.formData.set("receipt", sending.receipt);
 });
 
+function clearSent(text) {
+  clearTimeout(restTimer);
+  if (draft.value.startsWith(text)) draft.value = draft.value.slice(text.length);
+  keep(composer);
+}
+
+// Another tab may have opened with a copy of the draft, or of its start.
+const tabs = new BroadcastChannel(chatKey);
+let copied = draft.value;
+draft.addEventListener("input", () => (copied = ""));
+tabs.onmessage = ({ data: sent }) => {
+  if (copied && sent.startsWith(copied)) clearSent(copied);
+  else if (draft.value === sent) clearSent(sent);
+};
+
 function clearIfArrived(receipts) {
   const sending = kept.read(sendingKey);
   if (!receipts.includes(sending?.receipt)) return;
-  clearTimeout(restTimer);
-  if (draft.value.startsWith(sending.text)) draft.value = draft.value.slice(sending.text.length);
-  keep(composer);
+  clearSent(sending.text);
+  tabs.postMessage(sending.text);
   kept.write(sendingKey, null);
 }
 
@@ -41,13 +55,19 @@ on("htmx:afterRequest", ({ detail }) => {
   draft.focus();
 });
 
+// A suggestion may finish a word, but only of the text that it was made for.
+function joined(suggestion, madeFor) {
+  if (!/\S$/.test(draft.value)) return suggestion.trimStart();
+  return draft.value.trim() === madeFor ? suggestion : ` ${suggestion.trimStart()}`;
+}
+
 on("click", ({ target }) => {
   const text = target.dataset.suggests;
   if (text === undefined) return;
   draft.focus();
   draft.setSelectionRange(draft.value.length, draft.value.length);
   // Unlike an assignment, this can be undone.
-  document.execCommand("insertText", false, /\S$/.test(draft.value) ? text : text.trimStart());
+  document.execCommand("insertText", false, joined(text, target.dataset.follows));
 }, { capture: true });
 
 draft.addEventListener("paste", (event) => {

@@ -18,6 +18,11 @@ const kept = {
     const keys = new Set([...Object.keys(sessionStorage), ...Object.keys(localStorage)]);
     return [...keys].filter((key) => key.startsWith(start));
   },
+  move(start, newStart) {
+    const records = kept.keys(start).map((key) => [key.slice(start.length), kept.read(key)]);
+    kept.forget(start);
+    for (const [rest, record] of records) kept.write(newStart + rest, record);
+  },
   forget(start) {
     for (const key of kept.keys(start)) {
       sessionStorage.removeItem(key);
@@ -98,6 +103,7 @@ on("htmx:beforeOnLoad", ({ detail: { elt, xhr } }) => {
   }
   if (xhr.status >= 300) return;
   if (elt.dataset.forgets) kept.forget(elt.dataset.forgets);
+  if (elt.dataset.moves) kept.move(`${elt.dataset.moves}/`, `${xhr.getResponseHeader("HX-Redirect")}/`);
   // The draft is cleared by its receipt.
   if (served.has(elt) && !elt.matches("[data-sends]") && areSame(submitted.get(elt), valuesOf(elt))) {
     kept.write(elt.dataset.keeps, null);

@@ -1,0 +1,1 @@
+"""What comes in and goes out together: dropped files, folders, zips and backups."""
