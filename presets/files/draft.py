@@ -82,6 +82,8 @@ class Draft:
         Character.model_validate(self.preset.table.unwrap())
         files[f"characters/{self.stem}.toml"] = self.preset.as_bytes()
         write_files(self._library.folder, files)
+        if not self._profile or self._profile.stem != self.stem:
+            self._library.identities.assign({self.stem: (self.id, self.id)})
         if self._profile and self._profile.stem != self.stem:
             remove_preset(self._library, self._profile.stem)
         return files

@@ -15,7 +15,7 @@ def _is_same(kind: str, stored: bytes, data: bytes) -> bool:
     if kind == "lorebooks" and stored != data:
         with suppress(ValueError):
             one, other = (entries_of(json.loads(raw)) for raw in (stored, data))
-            return [dict(e) | {"uid": ""} for e in one] == [dict(e) | {"uid": ""} for e in other]
+            return [vars(e) | {"uid": ""} for e in one] == [vars(e) | {"uid": ""} for e in other]
     return stored == data
 
 

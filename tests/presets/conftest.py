@@ -69,7 +69,7 @@ class Home:
     def write(self, place, content):
         path = self.folder / place
         path.parent.mkdir(parents=True, exist_ok=True)
-        text = json.dumps(content) if isinstance(content, dict) else content
+        text = json.dumps(content) if isinstance(content, dict | list) else content
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         # Two writes may fall within one tick of the file system's clock.
         self._clock += 1

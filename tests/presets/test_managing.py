@@ -129,12 +129,13 @@ def test_a_new_name_is_everywhere_and_old_model_ids_still_work(home, card):
     edit(home, identity, name="Selene")
     characters.rename(home.library, identity, "Diana")
 
-    assert roster.find(home.library, identity).char == "Diana"
+    nickname = "Lu" if card is LUNA else ""
+    assert roster.find(home.library, identity).char == (nickname or "Diana")
     assert set(home.library.selectable_characters()) == {"diana", "pell-hartwick"}
     for model in ("luna", "selene", "diana"):
-        assert "Write Diana's next" in home.prompt(HI, model=f"character/{model}")
+        assert f"Write {nickname or 'Diana'}'s next" in home.prompt(HI, model=f"character/{model}")
     data = json.loads(exporting.export_named(home.library, "Diana", "json").data)["data"]
-    assert (data["name"], data.get("nickname", "")) == ("Diana", "")
+    assert (data["name"], data.get("nickname", "")) == ("Diana", nickname)
     assert data["description"] in ("One.", "Old.") and "char_persona" not in data
 
 
@@ -143,7 +144,7 @@ def test_a_namesake_never_gets_the_id_of_one_who_is_gone(home):
     by_hand.unlink()
     first = take(home, LUNA).character
     characters.delete(home.library, first)
-    assert not [path for path in home.folder.rglob("*") if path.is_file()]
+    assert not [*home.folder.glob("cards/*"), *home.folder.glob("characters/*")]
 
     second = take(home, LUNA).character
 
@@ -155,10 +156,11 @@ def test_a_file_copied_by_hand_is_another_character(home):
     identity = take(home, LUNA).character
     shutil.copy(home.folder / "characters/luna.toml", home.folder / "characters/a.toml")
 
-    edit(home, "a", card={"description": "Changed."})
+    copy = next(p.id for p in roster.everyone(home.library).values() if p.stem == "a")
+    edit(home, copy, card={"description": "Changed."})
 
     assert roster.find(home.library, identity).card.description == "One."
-    assert roster.find(home.library, "a").card.description == "Changed."
+    assert roster.find(home.library, copy).card.description == "Changed."
 
 
 def test_the_shipped_character_can_be_renamed_and_deleted(home):

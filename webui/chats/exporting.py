@@ -38,7 +38,7 @@ def as_jsonl(store: ChatStore, cast: Cast) -> Export:
         members=tuple(replace(m, name=present.get(m.character, m.name)) for m in chat.members),
     )
     names = {"char": cast.char, "user": cast.user, "persona": chat.persona and cast.persona.name}
-    data = jsonl.write_chat(chat, _lines(store, cast, _avatars(cast)), names)
+    data = jsonl.write_chat(chat, _lines(store, cast, _avatars(cast)), names, _avatars(cast))
     return Export(f"{_stem(cast)}.jsonl", data, "application/jsonl", ())
 
 

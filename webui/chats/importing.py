@@ -1,6 +1,7 @@
 """Stores a chat file, and finds the characters who speak in it."""
 
 import hashlib
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -39,9 +40,15 @@ class ChatIsStored(AlreadyStored):
 
 
 class _Speakers:
-    def __init__(self, library: Library, companions: Companions) -> None:
-        self._library, self._ids = library, companions.characters
-        self._everyone = roster.everyone(library)
+    def __init__(self, library: Library, companions: Companions, file: ChatFile) -> None:
+        self._library, self._everyone = library, roster.everyone(library)
+        arrived = companions.characters
+        by_card = {
+            id: arrived[avatar]
+            for id, avatar in file.avatars.items()
+            if avatar in arrived and id not in self._everyone
+        }
+        self._ids = ChainMap(arrived, by_card)
         self._by_name: dict[str, Profile | None] = {}
 
     def by_id(self, reference: str) -> Profile | None:
@@ -68,7 +75,7 @@ def import_chat(
     if not may_repeat and (stored := store.imported_from(origin)):
         raise ChatIsStored(stored)
     file = jsonl.read_chat(arrival.raw, Path(arrival.file_name).stem)
-    chat, speakers = file.chat, _Speakers(library, companions)
+    chat, speakers = file.chat, _Speakers(library, companions, file)
     if (group := arrival.group) and not file.is_own:
         chat = replace(chat, members=group.members, turn_order=group.turn_order, title=group.title)
     found = [(member, speakers.find(member.character, member.name)) for member in chat.members]

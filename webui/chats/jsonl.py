@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -79,6 +79,8 @@ class _Own(Lenient):
     persona: str = ""
     character_id: str = ""
     persona_id: str = ""
+    # The names of the members' cards in a group's zip, by their ids.
+    avatars: dict[str, str] = {}  # noqa: RUF012
 
 
 _PLAIN_FIELDS = ("model", "turn_order", "is_story", "system", "settings", "sampler")
@@ -120,6 +122,7 @@ class ChatFile:
 
     chat: Chat
     persona_name: str
+    avatars: Mapping[str, str]
     is_own: bool
     has_idle_note: bool
     raw: bytes
@@ -167,7 +170,8 @@ def read_chat(raw: bytes, title: str) -> ChatFile:
         **own.model_dump(include=set(_PLAIN_FIELDS)),
     )
     is_idle = bool(note.note_prompt and not note.note_interval)
-    return ChatFile(chat, own.persona if is_own else user, is_own, is_idle, raw, has_header)
+    persona = own.persona if is_own else user
+    return ChatFile(chat, persona, own.avatars, is_own, is_idle, raw, has_header)
 
 
 def _as_text(value: Any) -> str:
@@ -240,13 +244,14 @@ def _swipe(text: str, extra: Any) -> Swipe:
     )
 
 
-def write_chat(chat: Chat, lines: Iterable[Line], names: dict[str, str]) -> bytes:
+def write_chat(chat: Chat, lines: Iterable[Line], names: dict[str, str], avatars: Mapping[str, str] | None = None) -> bytes:
     """`names` has those of the "char", the "user" and the chat's own "persona"."""
     own = {name: getattr(chat, name) for name in (*_PLAIN_FIELDS, "title", "lorebooks")} | {
         "character": chat.character_name,
         "character_id": chat.character,
         "persona": names.get("persona", ""),
         "persona_id": chat.persona,
+        "avatars": avatars or {},
         "members": list(map(vars, chat.members)),
     }
     header = {"user_name": names["user"], "character_name": names["char"], **chat.imported}
