@@ -17,7 +17,11 @@ LEFT_OUT = [
     *("hf_xet", "pip", "setuptools", "pkg_resources", "tkinter", "readline", "curses", "unittest"),
     *("matplotlib", "pygments", "rich", "IPython", "pandas", "pytest", "hypothesis", "mypy"),
     *("PIL.ImageFont", "PIL._imagingft", "PIL.ImageCms", "PIL._imagingcms", "PIL.ImageTk"),
-    *("PIL._imagingtk", "pydantic.v1", "cryptography", "fsspec", "playwright", "openai", "trio"),
+    *("PIL._imagingtk", "cryptography", "fsspec", "playwright", "openai", "anthropic", "trio"),
+    *("_pytest", "requests", "urllib3", "charset_normalizer", "pydantic.v1", "pydantic.mypy"),
+    *("numpy.f2py", "numpy.testing", "pydoc_data", "doctest", "pdb", "lib2to3", "xmlrpc"),
+    # rapidfuzz takes its plain kernels without these.
+    *("rapidfuzz.fuzz_cpp_avx2", "rapidfuzz.distance.metrics_cpp_avx2"),
 ]
 # A GPU's driver may need newer ones than those of the machine that builds the program.
 FROM_THE_SYSTEM = ("libstdc++.so", "libgcc_s.so")

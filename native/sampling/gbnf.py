@@ -27,6 +27,20 @@ class _TokenNode(library.ASTNode):
         return False
 
 
+@dataclass
+class _Bracketed(library.SequenceNode):
+    """Lark takes one repetition after another only with brackets between them."""
+
+    def __str__(self) -> str:
+        return f"({self.nodes[0]})"
+
+    def is_atomic(self) -> bool:
+        return True
+
+    def simplify(self) -> library.ASTNode:
+        return self
+
+
 class _Parser(library.GrammarParser):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -106,6 +120,8 @@ def gbnf_to_lark(source: str, vocabulary: Vocabulary) -> tuple[str, set[int]]:
                 node.name = names[node.name]
             elif isinstance(node, library.RegexNode) and node.rx == ".":
                 node.rx = "(?s:.)"
+            elif isinstance(node, library.RepetitionNode) and type(node.node) is type(node):
+                node.node = _Bracketed([node.node])
         renamed = {rule.name: rule for rule in rules.values()}
         renamed["root"] = library.RuleNode("root", library.RuleRefNode(names["root"]), "")
         library.resolve(renamed)

@@ -107,6 +107,11 @@ class Library:
 
     def unmet_need(self, stem: str) -> str | None:
         """Why a character's file cannot be used although it is well-formed."""
+        file = self.characters.as_swept(stem)
+        # Most of a large library names only a card, and resolving them all would hold up the page.
+        is_plain = file and not (file.sampler or file.format or file.lorebooks)
+        if file and is_plain and self.cards.as_swept(referenced_stem(file.card)):
+            return None
         try:
             self._resolve({stem: self.characters.paths()[stem]})
         except BadFile as error:

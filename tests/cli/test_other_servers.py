@@ -13,8 +13,10 @@ from tapster.native.errors import StartupError
 from tapster.proxy.config import load_config
 from tests.support.llama_source import llama_source
 from tests.support.server import tapster
+from tests.support.tiny_models import EXPERTS
 
-# Every key of a launcher file, most of them at the values that its window starts with.
+# Every key of a launcher file, most of them at the values that its window starts with.from tests.support.server import tapster
+
 KCPPS = {
     "model": [], "model_param": "story.gguf", "port": 5001, "port_param": 5001, "host": "", "launch": True,
     "config": None, "threads": 7, "usecuda": ["normal", "0", "mmq"], "usevulkan": None, "useclblast": None,
@@ -94,11 +96,7 @@ def test_flags_with_no_effect_share_one_notice_that_repeats_no_value(caplog):
     "line",
     [
         "--control-vector a.gguf",
-        "--ssl-key-file k",
-        "--ssl c k",
         "--grammar x",
-        "--override-kv a=int:1",
-        "--moeexperts 2",
         "--chat-template phi9",
     ],
 )
@@ -152,12 +150,10 @@ def test_a_launcher_file_starts_the_users_model_under_what_is_typed(tmp_path, ca
 
     assert started(clean) == started("--config", typed) == {
         "model": str(tmp_path / "story.gguf"), "threads": 7, "ctx_size": 16384, "batch_size": 256, "ubatch_size": 256,
-        "mlock": True, "flash_attn": "on", "cache_type_k": "q8_0", "cache_type_v": "q8_0", "split_mode": "none",
+        "mlock": True, "flash_attn": "on", "cache_type_k": "q8_0", "cache_type_v": "q8_0", "split_mode": "none", "launch": True,
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "defaults": {"max_tokens": "768"},
     }  # fmt: skip
-    assert set(caplog.messages) == {
-        "These have no effect in Tapster: --launch, --multiuser, --newinthisversion."
-    }
+    assert set(caplog.messages) == {"These have no effect in Tapster: --newinthisversion."}
     assert (
         started(clean, "-c 4096 --gpulayers 0 -m b.gguf").items()
         >= {"ctx_size": 4096, "gpu_layers": 0, "model": "b.gguf"}.items()
@@ -176,7 +172,7 @@ def test_a_launcher_files_whole_numbers_may_have_a_point(tmp_path):
     ("text", "said"),
     [
         (json.dumps(KCPPS | {"model_param": ""}), "names no model"),
-        (json.dumps(KCPPS | {"overridekv": "a=int:1"}), "does not support --overridekv"),
+        (json.dumps(KCPPS | {"overridekv": "a=int:x"}), "'x' is no int"),
         (json.dumps(KCPPS | {"gpulayers": "many"}), "--gpulayers"),
         ("[1]", "not a usable KoboldCpp file"),
     ],
@@ -208,3 +204,15 @@ def test_their_flags_reach_a_running_model(tiny_model, tmp_path):
     assert [answer["generation_settings"]["temperature"] for answer in (plain, own)] == [0.3, 1.5]
     assert (plain["tokens_predicted"], prompt) == (5, "[Hi]")
     assert "context of 1024" in server.log
+
+
+def test_a_launcher_file_sets_how_many_experts_are_used(tmp_path, tiny_model):
+    def first_probabilities(experts):
+        file = tmp_path / f"{experts}.kcpps"
+        file.write_text(
+            json.dumps({"model_param": str(tiny_model("experts")), "moeexperts": experts})
+        )
+        with tapster(tmp_path / f"data{experts}", file, "-t", 1, "-c", 512) as server:
+            return server.post("/completion", prompt="Hi", n_predict=1, n_probs=3, temperature=0)["completion_probabilities"]  # fmt: skip
+
+    assert first_probabilities(-1) == first_probabilities(EXPERTS // 2) != first_probabilities(1)

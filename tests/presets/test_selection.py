@@ -104,7 +104,7 @@ def tavern_chat(char, *more):
     ("turns", "chosen", "said"),
     [
         (tavern_chat("Ann"), "ann", "character/pell-hartwick is not the speaker"),
-        (tavern_chat("Seraphina"), None, "Seraphina, who has no file"),
+        (tavern_chat("Seraphina"), None, "no character named Seraphina"),
         (tavern_chat("Pell"), "pell-hartwick", "asks for the model"),
         (
             tavern_chat("Pell Hartwick", ("system", "[Write the next reply only as Ann.]")),

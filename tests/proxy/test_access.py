@@ -8,7 +8,9 @@ from tests.support.apis import ask
 from tests.support.routes import route_table
 from tests.support.server import tapster
 
-ROUTES = route_table()
+# Knocking on this one with the key would stop the server.
+QUIT = ("POST", "/ui/status/quit")
+ROUTES = [route for route in route_table() if route != QUIT]
 PAGE = [(method, path) for method, path in ROUTES if path == "/" or path.startswith("/ui/")]
 OPEN = [("GET", "/health"), ("POST", "/ui/login"), ("GET", "/ui/static/1")]
 FRIEND = "http://localhost:8000"
@@ -51,6 +53,8 @@ def test_with_a_key_every_route_needs_it_but_health_and_the_form_that_asks(guard
     assert ("WS", "/ui/chats/1/socket") in ROUTES
     for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "s3cret"}):
         assert refused(guarded, 401, **headers) == [r for r in ROUTES if r not in OPEN]
+    assert knock(guarded, *QUIT, {})[0] == 401
+    assert knock(guarded, *QUIT, {"X-API-Key": "guest"})[0] in (401, 403)
     assert refused(guarded, 401, Authorization="Bearer s3cret") == []
     assert refused(guarded, 401, **{"X-API-Key": "s3cret"}) == []
 

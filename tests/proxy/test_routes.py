@@ -142,7 +142,7 @@ def test_every_api_splices_and_reports_it(server, api, stream):
 
     assert refused["no_splice_reason"] == "the request has temperature 0"
     assert spliced["cache_moved_n"] > 250 and spliced["no_splice_reason"] is None
-    assert f"{spliced['cache_moved_n']} moved, {spliced['prompt_n']} evaluated" in server.log
+    assert f"{spliced['cache_moved_n']} moved, {spliced['prompt_n']} read" in server.log
     assert "No text was moved, as the request has temperature 0." in server.log
 
 

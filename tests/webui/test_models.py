@@ -147,7 +147,7 @@ def test_only_the_owner_switches_and_no_request_names_a_path(start, tiny_model):
 def test_a_quant_is_measured_from_its_header_and_its_download_can_be_paused(start, hub, tmp_path):
     name, data = "Tiny-Q4_K_M.gguf", hub.repos[REPO]["Tiny-Q4_K_M.gguf"]
     # The larger quant's layers do not all fit.
-    flags = ("--models-dir", start.shelf, "--gpu-memory", 7, "--fit-target", 0, "-c", 512)
+    flags = ("--models-dir", start.shelf, "--gpu-memory", 4, "--fit-target", 0, "-c", 512)
     screen = f"/ui/models/repo?name={REPO}"
     with start(*flags) as server:
         assert REPO in submit(server, "/ui/models/find", query="tiny").text

@@ -244,7 +244,12 @@ def _swipe(text: str, extra: Any) -> Swipe:
     )
 
 
-def write_chat(chat: Chat, lines: Iterable[Line], names: dict[str, str], avatars: Mapping[str, str] | None = None) -> bytes:
+def write_chat(
+    chat: Chat,
+    lines: Iterable[Line],
+    names: dict[str, str],
+    avatars: Mapping[str, str] | None = None,
+) -> bytes:
     """`names` has those of the "char", the "user" and the chat's own "persona"."""
     own = {name: getattr(chat, name) for name in (*_PLAIN_FIELDS, "title", "lorebooks")} | {
         "character": chat.character_name,
