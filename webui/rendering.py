@@ -42,7 +42,7 @@ def segment(text: str) -> str:
 def _plain(text: str) -> str:
     """Without Markdown's marks, tags, and the brackets and quotes that cards list traits in."""
     text = re.sub(r'"\s*\+\s*"', ", ", re.sub(r"<[^<>]*>|[*_#`]", "", text))
-    text = re.sub(r'\("|\s*=\s*', ": ", re.sub(r'"\)', ".", text))
+    text = re.sub(r'\("|\s*=\s*', ": ", re.sub(r'"\)', ". ", text))
     return " ".join(re.sub(r'[][{}"]', "", text).split())
 
 
