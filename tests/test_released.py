@@ -83,13 +83,20 @@ def test_each_character_gives_the_same_prompt_and_settings(server, release):
         assert answer["generation_settings"].items() >= answers["settings"][stem].items()
 
 
+def said(chats):
+    """Without the two fields by which releases tell who spoke. The name tells it here."""
+    own = ("has_own_name", "tapster_character")
+    rows = ([{k: v for k, v in sorted(row.items()) if k not in own} for row in c] for c in chats)
+    return sorted(rows, key=str)
+
+
 def test_chats_open_whole_and_go_on(server, release):
     """They are found by the front page's links, since their addresses may change."""
     front = server.client.get("/").text
     chats = [OpenChat(server, url) for url in {*re.findall(r'href="([^"]*/chats/[^"]*)"', front)}]
 
     written = recorded(release, "answers")["chats"]
-    assert sorted((chat.rows for chat in chats), key=str) == sorted(written, key=str)
+    assert said(chat.rows for chat in chats) == said(written)
     portraits = [
         server.client.get(url).content for url in re.findall(r'<img[^>]* src="([^"]+)"', front)
     ]

@@ -10,7 +10,8 @@ from tests.support.server import tapster
 
 # Knocking on this one with the key would stop the server.
 QUIT = ("POST", "/ui/status/quit")
-ROUTES = [route for route in route_table() if route != QUIT]
+# Signing out ends a cookie, so it comes last.
+ROUTES = sorted((r for r in route_table() if r != QUIT), key=lambda r: r[1] == "/ui/logout")
 PAGE = [(method, path) for method, path in ROUTES if path == "/" or path.startswith("/ui/")]
 OPEN = [("GET", "/health"), ("POST", "/ui/login"), ("GET", "/ui/static/1")]
 FRIEND = "http://localhost:8000"

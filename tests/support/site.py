@@ -38,7 +38,7 @@ class OpenChat:
     @classmethod
     def start(cls, server: ServerProcess, stem: str, file: bytes | None = None) -> "OpenChat":
         path = f"/ui/characters/{stem}/{'import' if file else 'chats'}"
-        answer = submit(server, path, file and {"file": ("old.jsonl", file)})
+        answer = submit(server, path, file and {"file": ("old.jsonl", file)}, how="keep_both")
         assert answer.status_code == 204, answer.text
         return cls(server, answer.headers["hx-redirect"])
 

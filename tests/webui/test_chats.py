@@ -120,5 +120,5 @@ def test_the_command_imports_a_chat_beside_a_running_server(server, folder, tmp_
 
     ran = subprocess.run(command, capture_output=True, text=True)
 
-    assert (ran.returncode, ran.stdout) == (0, "kelp.jsonl: added a chat with Tobias.\n")
+    assert (ran.returncode, ran.stdout) == (0, f"{file}: added a chat with Tobias.\n")
     assert " is in." in server.client.get("/ui/search?q=kelp").text

@@ -171,7 +171,7 @@ def test_a_groups_file_finds_its_speakers_and_names_those_who_are_missing(server
     rows = [{"name": name, "mes": "Hi"} for name in ("Tobias", "Nobody", "Maren")]
     files = [("files", (name, "\n".join(map(json.dumps, rows)))) for name in ("a.jsonl", "b.txt")]
 
-    report = submit(server, "/ui/import", files).text
+    report = submit(server, "/ui/import", files, how="keep_both").text
 
     assert report.count("added a group chat with Tobias, Maren") == 2
     assert "No character here is called Nobody" in report

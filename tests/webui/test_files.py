@@ -71,14 +71,14 @@ def test_a_character_keeps_her_chats_through_a_rename_and_a_namesake_gets_none(o
     page.locator("#who").click()
     button(page, "Delete").click()
     page.get_by_label("Also delete the chat").check()
-    save(page, "Delete for good")
+    save(page, "Delete character")
     assert server.client.get(copys_chat).status_code == 404
 
     page.goto(home)
     button(page, "Delete").click()
-    save(page, "Delete for good")
+    save(page, "Delete character")
     page.goto(chat)
-    expect(page.locator(".line b")).to_have_text("Selene")
+    expect(page.locator(".line b")).to_have_text("Luna")
     send(page, "Hello?")
     expect(page.locator("#alert")).to_contain_text("no longer here")
     button(page, "Settings").click()

@@ -211,13 +211,14 @@ def test_regenerating_never_destroys_a_reply_or_the_greeting(page, server):
     button(page, "Regenerate").click()
     expect(last(page, ".place")).to_have_text("3 / 3")
     page.keyboard.press("Escape")
-    expect(last(page, ".place")).to_have_text("1 / 3")
+    expect(button(page, "Send")).to_be_visible()
+    expect(last(page, ".place")).to_have_text("3 / 3")
 
     button(page, "Regenerate").click()
     expect(last(page, ".place")).to_have_text("4 / 4")
     server.engines()[0].kill()
     expect(page.locator("#failure")).not_to_be_empty()
-    expect(last(page, ".place")).to_have_text("1 / 4")
+    expect(last(page, ".place")).to_have_text("3 / 4")
     assert chat.rows[0]["swipes"][:2] == greetings
     until(
         lambda: server.client.post("/completion", json={"prompt": "a", "n_predict": 1}).is_success

@@ -12,6 +12,10 @@ from tests.support.tiny_projector import noise
 
 pytestmark = pytest.mark.slow
 
+PERSONA = """
+await (await import('/scripts/personas.js')).initPersona('user-default.png', 'Vex', 'A pedlar.', '');
+script.setUserName('Vex');
+"""
 BACKUP = """
 await script.saveSettings();
 const answer = await fetch('/api/users/backup', {method: 'POST', headers: script.getRequestHeaders(), body: JSON.stringify({handle: 'default-user'})});
@@ -29,7 +33,7 @@ def played(tmp_path_factory, server):
     with Tavern(tmp_path_factory.mktemp("tavern")) as tavern:
         tavern.set_key("a-secret-key")
         tavern.connect("text-koboldcpp", server.url, response=8)
-        tavern._slash('/persona-create name=Vex description="A pedlar." select=true')
+        tavern.run(PERSONA)
         tavern.use_lore([{"key": ["otter"], "content": "Otters bite."}])
         tavern.start_chat("Ida", "Ida rows.", "Hello, {{user}}.")
         tavern.set_note("Rain.", 2)

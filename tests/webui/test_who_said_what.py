@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.page import (
@@ -16,6 +17,8 @@ from tests.support.page import (
     settle,
     start_chat,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def add_persona(page, name):

@@ -13,6 +13,7 @@ from tapster.presets.files.names import file_stem
 from tapster.presets.files.roster import Profile
 from tapster.presets.importing.outcome import AlreadyStored, Companions
 from tapster.webui.chats import jsonl
+from tapster.webui.chats.cast import Cast
 from tapster.webui.chats.jsonl import ChatFile, FindPicture
 from tapster.webui.chats.records import Chat, Line
 from tapster.webui.chats.store import ChatStore
@@ -100,10 +101,12 @@ def import_chat(
     renamed = {m.character: p.id for m, p in found if p and m.character}
     renamed |= {file.chat.character: host.id} if host and file.chat.character else {}
     lines = _attributed(file, arrival, speakers, renamed, by_name)
+    cast = Cast.of(chat, store, library)
+    signed = (line if line.speaker else cast.signed(line) for line in lines)
     report = _report(chat, missing)
     if file.has_idle_note:
         report += " Its author's note was switched off, so it is not in force here."
-    return store.create(chat, lines, arrival.updated), report
+    return store.create(chat, signed, arrival.updated), report
 
 
 def companions_followed(chat: Chat, more_books: tuple[str, ...], companions: Companions) -> Chat:
