@@ -96,6 +96,9 @@ def test_chats_open_whole_and_go_on(server, release):
     chats = [OpenChat(server, url) for url in {*re.findall(r'href="([^"]*/chats/[^"]*)"', front)}]
 
     written = recorded(release, "answers")["chats"]
+    for row in (row for rows in written for row in rows if row.get("has_own_name")):
+        # That release showed a renamed member's new name, and stored the one that is shown now.
+        row["name"] = row["name"].replace("Zoë the Lamplighter", "Zoë 猫")
     assert said(chat.rows for chat in chats) == said(written)
     portraits = [
         server.client.get(url).content for url in re.findall(r'<img[^>]* src="([^"]+)"', front)

@@ -96,7 +96,8 @@ class Cast:
         if line.role == "system":
             return "" if line.speaker == "Narrator" else line.speaker
         if self.chat.members:
-            return self.name_of(line)
+            # The model is to know a renamed member for the same one.
+            return self._name(line.character, self.name_of(line))
         is_own = speaker and (line.character == speaker.id or line.speaker == speaker.char)
         is_nobodys = line.speaker == "Assistant" or (not speaker and line.speaker == self.char)
         return "" if is_own or is_nobodys else line.speaker
