@@ -146,7 +146,7 @@ def _announce(fit: Fit, fitter: Fitter) -> None:
     if wants_gpu and not fit.gpu_names and (gpu := hardware.installed_gpu()):
         log.warning(
             "This machine has %s, but this build of llama.cpp cannot use it, so replies will be "
-            "slow. --llama-build chooses another build; see docs/models.md.",
+            "slow. --llama-build chooses another build; see docs/install.md.",
             gpu,
         )
     if fit.placement.context > trained and not (settings.rope_scale or settings.rope_freq_scale):
