@@ -20,8 +20,11 @@ LEFT_OUT = [
     *("PIL._imagingtk", "cryptography", "fsspec", "playwright", "openai", "anthropic", "trio"),
     *("_pytest", "requests", "urllib3", "charset_normalizer", "pydantic.v1", "pydantic.mypy"),
     *("numpy.f2py", "numpy.testing", "pydoc_data", "doctest", "pdb", "lib2to3", "xmlrpc"),
-    # rapidfuzz takes its plain kernels without these.
-    *("rapidfuzz.fuzz_cpp_avx2", "rapidfuzz.distance.metrics_cpp_avx2"),
+    *("numpy.fft", "numpy.polynomial", "huggingface_hub.inference", "yaml._yaml"),
+    *(f"_codecs_{script}" for script in ("cn", "hk", "iso2022", "jp", "kr", "tw")),
+    # Of rapidfuzz's compiled parts Tapster needs only the plain distances.
+    *(f"rapidfuzz.{part}" for part in ("fuzz_cpp", "process_cpp", "process_cpp_impl", "utils_cpp")),
+    *(f"rapidfuzz.{part}_{kind}" for part in ("fuzz_cpp", "distance.metrics_cpp") for kind in ("avx2", "sse2")),
 ]
 # A GPU's driver may need newer ones than those of the machine that builds the program.
 FROM_THE_SYSTEM = ("libstdc++.so", "libgcc_s.so")
@@ -30,6 +33,8 @@ found = Analysis(
     [str(ROOT / "cli/program.py")],
     hiddenimports=[*MODULES, "socksio"],
     excludes=LEFT_OUT,
+    # Without docstrings and assertions.
+    optimize=2,
     datas=[*collect_data_files("tapster"), *copy_metadata("tapster")],
 )
 binaries = [entry for entry in found.binaries if not entry[0].startswith(FROM_THE_SYSTEM)]
@@ -58,7 +63,7 @@ folder = COLLECT(
     [entry for entry in binaries if entry not in plain],
     [(name, source, "DATA" if is_stripped else kind) for name, source, kind in plain],
     datas,
-    [("Licences.txt", str(notice), "DATA")],
+    [("Licences.txt", str(notice), "DATA")] * (sys.platform == "darwin"),
     name="Tapster",
     strip=is_stripped,
     upx=False,

@@ -51,8 +51,8 @@ class CardImport:
         self._stems: dict[str, Profile] = {}
         self._new_names: set[str] = set()
 
-    @property
     def _returning(self) -> Returning:
+        """It reads the library, unless that has been done."""
         if self._snapshot is None:
             self._snapshot = Returning(self._library)
             self._stems = {p.stem: p for p in self._snapshot.everyone.values()}
@@ -106,7 +106,7 @@ class CardImport:
         return imported
 
     def _namesakes(self, card: Card, stem: str, *, is_named: bool) -> list[Profile]:
-        assert self._returning
+        self._returning()
         by_file = self._stems.get(stem)
         if is_named:
             return [by_file] if by_file else []
@@ -128,7 +128,7 @@ class CardImport:
     def _add(
         self, imported: Imported, unpacked: Unpacked, name: str, stem: str, books: dict[str, str]
     ) -> None:
-        stem = self._returning.free_stem(stem)
+        stem = self._returning().free_stem(stem)
         imported.character, preset = new_id(stem), TomlFile()
         keys = {"name": name, "id": imported.character, "card": stem}
         for key, value in (keys | {"lorebooks": [*books.values()] or None}).items():
@@ -137,7 +137,7 @@ class CardImport:
         files = {PRESET: preset.as_bytes(), CARD: as_json(unpacked.document)}
         files |= {PORTRAIT: unpacked.portrait} if unpacked.portrait else {}
         kept = Keepsake("characters", stem, name, files, imported.character, stem)
-        imported.files |= self._returning.add(kept)
+        imported.files |= self._returning().add(kept)
         self._new_names.add(name.casefold())
 
     def _give(
