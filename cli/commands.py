@@ -6,6 +6,7 @@ import ssl
 import sys
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 from tapster.native.errors import RequestError, StartupError, TapsterError
@@ -59,6 +60,9 @@ def back_up(config: Config, options: argparse.Namespace) -> int:
     try:
         with opened_store(library) as store, target.open("xb") as file:
             try:
+                # It holds the chats, which only their owner can read.
+                with suppress(OSError):
+                    target.chmod(0o600)
                 write_backup(file, library, store)
             except BaseException:
                 file.close()

@@ -18,6 +18,7 @@ from tapster.presets.files.schema import Character
 Derived = TypeVar("Derived")
 
 _NO_CARD = Card()
+_PATIENCE_SECONDS = 1
 _NOBODY = (DEFAULT, SIMPLE_PROXY)
 
 
@@ -68,11 +69,16 @@ def _derived(
     def versions() -> tuple[int, ...]:
         return tuple(file_set.version for file_set in sets)
 
-    if library.derived.get(make.__name__, [None])[0] != versions():
-        with library.lock:
+    earlier = library.derived.get(make.__name__)
+    is_stale = not earlier or earlier[0] != versions()
+    # A long import holds the lock, and requests go on with the library as it was.
+    if is_stale and library.lock.acquire(timeout=_PATIENCE_SECONDS if earlier else -1):
+        try:
             for file_set in sets:
                 file_set.sweep(is_whole=True)
             library.derived[make.__name__] = versions(), make(library)
+        finally:
+            library.lock.release()
     made: Derived = library.derived[make.__name__][1]
     return made
 

@@ -48,6 +48,8 @@ def own_part(raw: bytes, file_name: str) -> Part:
     """A format or a sampler preset that Tapster has exported."""
     table, stem = tomllib.loads(raw.decode("utf-8-sig")), file_stem(file_name)
     keys = set(map(tidy_key, table))
+    if not keys:
+        raise ValueError("it is empty")
     if keys & Format.model_fields.keys() - set(NAMES):
         Format.model_validate(table)
         return Part("a format", "formats", stem, raw, [])

@@ -180,3 +180,10 @@ def test_prefix_length_and_samplers_go_by_what_is_asked_for(home, turns, text, s
 
     request = prepared.request
     assert (prepared.reply_format.opening, request.max_tokens, request.sampling.top_k) == settings
+
+
+def test_a_speaker_who_goes_by_a_nickname_gets_the_preset(home):
+    home.write("cards/nora.json", {"name": "Eleanora", "nickname": "Nell", "first_mes": "Hi."})
+    home.write("characters/eleanora.toml", 'card = "nora"')
+
+    assert home.prepare(prompt="User: Hi\nNell:").preset == "eleanora"

@@ -1,11 +1,15 @@
 """Who is who, and what can be had back."""
 
+import io
+import json
+import zipfile
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 
+from tapster.cli.main import main
 from tapster.presets.files.errors import BadFile
 from tapster.presets.importing.outcome import OnClash
 from tapster.presets.managing import characters, lore_editing, stored
@@ -165,3 +169,26 @@ def test_search_finds_text_as_it_reads(home, query):
     home.store.create(Chat(), [Line("user", (Swipe(text),)), Line("user", (Swipe("walrus the"),))])
 
     assert len(list(search(home.store, query))) == 1
+
+
+def test_the_command_writes_a_backup_and_never_overwrites_one(home, tmp_path_factory):
+    home.take({"luna.json": LUNA})
+    file, other = tmp_path_factory.mktemp("out") / "b.zip", tmp_path_factory.mktemp("other")
+    command = ["backup", str(file), "--data-dir", str(home.path)]
+
+    assert (main(command), main(command)) == (0, 1)
+
+    assert main(["import", str(file), "--data-dir", str(other)]) == 0
+    assert DataFolder(other).people["luna"].id == home.people["luna"].id
+
+
+def test_a_zip_cannot_write_outside_the_data_folder(tmp_path):
+    item = {"kind": "samplers", "stem": "../../out", "name": "", "id": "", "card_stem": "", "files": []}
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("tapster/contents.json", json.dumps({"items": [item]}))
+        archive.writestr("tapster/samplers/../../out/file", "top_k = 1")
+    (tmp_path / "data").mkdir()
+
+    (report,) = DataFolder(tmp_path / "data").take({"a.zip": file.getvalue()})
+
+    assert report.failed and not list(tmp_path.rglob("*.toml"))

@@ -72,7 +72,7 @@ def import_chat(
     may_repeat: bool = False,
 ) -> tuple[Chat, str]:
     """Gives the chat and a report. Raises `ChatIsStored`."""
-    origin = hashlib.sha256(arrival.host.encode() + b"\0" + arrival.raw).hexdigest()
+    origin = hashlib.sha256(arrival.raw).hexdigest()
     if not may_repeat and (stored := store.imported_from(origin)):
         raise ChatIsStored(stored)
     file = jsonl.read_chat(arrival.raw, Path(arrival.file_name).stem)

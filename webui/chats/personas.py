@@ -47,7 +47,8 @@ class Personas:
         """Chats that have chosen none stay with the one that they have had."""
         with self._transaction() as sql:
             for usual in _all(sql)[:1]:
-                sql.execute("UPDATE chats SET persona = ? WHERE persona = ''", (usual.id,))
+                query = "UPDATE chats SET persona = ? WHERE persona = '' AND NOT is_story"
+                sql.execute(query, (usual.id,))
             sql.execute("UPDATE personas SET is_usual = id = ?", (persona_id,))
 
     def delete(self, persona_id: str) -> None:
