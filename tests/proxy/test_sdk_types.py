@@ -3,10 +3,10 @@
 import anthropic.types
 import openai.types
 import pytest
-from openai.types import chat, responses
+from openai.types import CreateEmbeddingResponse, chat, responses
 from pydantic import TypeAdapter
 
-from tests.support.server import events
+from tests.support.server import events, tapster
 
 SAID = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "name": "wave", "parameters": {"type": "object"}, "strict": False}
@@ -44,3 +44,14 @@ def test_mikupad_gets_the_chances_that_the_samplers_left(server, temperature, co
         chances = {each["id"]: each["prob"] for each in token["top_probs"]}
         assert len(chances) == count and sum(chances.values()) == pytest.approx(1, abs=1e-4)
         assert token["prob"] == chances[token["id"]]
+
+
+def test_an_empty_text_costs_kobolds_batch_nothing(tiny_model, tmp_path):
+    """This model adds no special tokens. llama-server refuses such a text, and so do its routes."""
+    flags = ("-m", tiny_model(), "--embedding-model", tiny_model(), "--pooling", "mean", "-t", 1)
+    with tapster(tmp_path, *flags) as server:
+        answer = server.post("/api/extra/embeddings", input=["Hi", ""])
+        refusal = server.client.post("/embedding", json={"content": ["Hi", ""]})
+
+    assert len(CreateEmbeddingResponse.model_validate(answer).data) == 2
+    assert refusal.status_code == 400

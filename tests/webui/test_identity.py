@@ -2,9 +2,9 @@
 
 import io
 import json
-import zipfile
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -183,7 +183,14 @@ def test_the_command_writes_a_backup_and_never_overwrites_one(home, tmp_path_fac
 
 
 def test_a_zip_cannot_write_outside_the_data_folder(tmp_path):
-    item = {"kind": "samplers", "stem": "../../out", "name": "", "id": "", "card_stem": "", "files": []}
+    item = {
+        "kind": "samplers",
+        "stem": "../../out",
+        "name": "",
+        "id": "",
+        "card_stem": "",
+        "files": [],
+    }
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("tapster/contents.json", json.dumps({"items": [item]}))
         archive.writestr("tapster/samplers/../../out/file", "top_k = 1")
