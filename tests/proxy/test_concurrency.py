@@ -66,9 +66,7 @@ def test_hanging_up_stops_the_work_at_any_stage(server, api, stream):
         until(lambda: text_so_far(server, f"{api} {stream}"))
         with request(" word" * 8150, max_tokens=1):
             until(lambda: perf(server)["queue"] == 1)
-        until(
-            lambda: "0 evaluated in 0.00 s. Reply of 0 (cancelled)" in server.log.splitlines()[-1]
-        )
+        until(lambda: "0 read in 0.00 s. Reply of 0 (cancelled)" in server.log.splitlines()[-1])
     assert "(cancelled)" in last_log_line(server)
     assert perf(server)["last_token_count"] < 3000
 

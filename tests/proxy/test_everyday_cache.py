@@ -52,10 +52,10 @@ def test_drift_is_shown_in_the_log_the_metrics_and_status(server):
         prompt = text("card", 99) + text(lore, 80) + text("chat", 900)
         server.post("/completion", prompt=prompt, n_predict=4, cache_mode="splice")
 
-    until(lambda: "from the exact one" in server.log)
+    until(lambda: "A reply from moved text was" in server.log)
 
     assert 'tapster_drift{model="tiny"} 0.' in server.client.get("/metrics").text
-    assert "after 1 audits" in server.client.get("/ui/status").text
+    assert "a full read (a drift of 0." in server.client.get("/ui/status").text
 
 
 def test_the_check_runs_every_case_on_a_real_model_and_shows_its_answers(capsys, tmp_path):
@@ -122,7 +122,7 @@ def test_a_chat_is_cut_in_steps_once_the_audit_has_stopped_splicing(tiny_model, 
 
     flags = (tiny_model(layers=1), "-c", 2048, "-t", 1)
     with tapster(tmp_path, *flags) as server:
-        until(lambda: "In its self-check" in server.log)
+        until(lambda: "In the self-check" in server.log)
         assert all(timings["cache_moved_n"] for timings in evaluated(server, "first"))
     (record,) = tmp_path.glob("cache/*.audit")
     record.write_text(record.read_text().replace('"usual"', '"stopped"'))

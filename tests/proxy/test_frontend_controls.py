@@ -84,7 +84,7 @@ def test_a_context_size_above_ours_cuts_the_prompt(server):
     answer = server.post("/v1/completions", prompt="a" * 900, max_tokens=12, truncation_length=8192)
 
     assert answer["truncated"] and answer["usage"]["prompt_tokens"] == 500
-    assert "context size is over Tapster's 512" in server.log
+    assert "context size of 8,192 is over Tapster's 512" in server.log
 
 
 def test_several_swipes_on_llama_cpps_route(server):

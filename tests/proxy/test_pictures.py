@@ -163,7 +163,7 @@ def test_bytes_and_counts_have_limits_and_pictures_have_room_beside_the_text(ser
         return answer.status_code, answer.text
 
     assert status(PICTURE.ljust(MOST_PICTURE_BYTES, b"x"))[0] == 200
-    assert "limit of 16 MiB" in status(PICTURE.ljust(MOST_PICTURE_BYTES + 1, b"x"))[1]
+    assert "limit of 40 MiB" in status(PICTURE.ljust(MOST_PICTURE_BYTES + 1, b"x"))[1]
     assert "at most 64 pictures" in status(*[PICTURE] * 65)[1]
 
 

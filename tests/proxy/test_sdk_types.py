@@ -1,5 +1,8 @@
 """Each dialect's answers, read strictly with its own SDK's types, and clients' defaults."""
 
+import re
+from itertools import islice
+
 import anthropic.types
 import openai.types
 import pytest
@@ -44,6 +47,28 @@ def test_mikupad_gets_the_chances_that_the_samplers_left(server, temperature, co
         chances = {each["id"]: each["prob"] for each in token["top_probs"]}
         assert len(chances) == count and sum(chances.values()) == pytest.approx(1, abs=1e-4)
         assert token["prob"] == chances[token["id"]]
+
+
+MIKUPAD = {
+    "temperature": 0.7, "presence_penalty": 0, "frequency_penalty": 0, "top_k": 40, "top_p": 0.95,
+    "min_p": 0, "penalize_nl": False, "stream": True,
+}  # fmt: skip
+AS_OPENAI = {"model": "", "repetition_penalty": 1.1, "repetition_penalty_range": 256, "ban_eos_token": False, "max_tokens": 1024}  # fmt: skip
+MIKUPADS_CALLS = {
+    "/completion": {"prompt": "Hi", "model": "", "repeat_penalty": 1.1, "repeat_last_n": 256, "ignore_eos": False, "n_predict": -1, "n_probs": 10, "post_sampling_probs": True, "cache_prompt": True},
+    "/api/extra/generate/stream": {"prompt": "Hi", "rep_pen": 1.1, "rep_pen_range": 256, "use_default_badwordsids": False, "max_length": 1024, "logprobs": 10},
+    "/v1/completions": {"prompt": "Hi", "logprobs": 10, **AS_OPENAI},
+    "/v1/chat/completions": {"messages": SAID, "logprobs": True, "top_logprobs": 10, **AS_OPENAI},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("path", MIKUPADS_CALLS)
+def test_mikupads_defaults_get_tokens_and_their_chances_on_each_of_its_apis(server, path):
+    with server.client.stream("POST", path, json=MIKUPAD | MIKUPADS_CALLS[path]) as response:
+        assert response.status_code == 200, response.read()
+        first = list(islice(events(response), 3))
+
+    assert re.search("'top_(log)?probs': \\[{", str(first))
 
 
 def test_an_empty_text_costs_kobolds_batch_nothing(tiny_model, tmp_path):

@@ -64,7 +64,8 @@ let button;
 if (args.mode === 'kobold-classic') {
     type('#api_url_text', args.url + '/api');
     pick('#main_api', 'kobold');
-    tick('#streaming_kobold', args.stream);
+    // Until the server's version is known, a dry run that is still due would complain of streaming.
+    tick('#streaming_kobold', false);
     button = '#api_button';
 } else if (args.mode === 'chat-custom') {
     type('#custom_api_url_text', args.url + '/v1');
@@ -89,6 +90,7 @@ await sleep(500);
 script.setOnlineStatus('no_connection');
 $(button).trigger('click');
 await until(() => script.online_status !== 'no_connection' && !$('.api_button.disabled').length);
+tick('#streaming_kobold', args.stream);
 return script.online_status;
 """
 _START_CHAT = """

@@ -257,7 +257,7 @@ def test_the_key_is_asked_for_once_and_prompts_show_only_when_switched_on(
     expect(page.locator(".requests li").first.get_by_role("img")).to_have_attribute(
         "aria-label", re.compile("read")
     )
-    expect(page.locator("code").nth(1)).to_have_text(f"{server.url}/v1")
+    expect(page.locator("dd code").nth(1)).to_have_text(f"{server.url}/v1")
     assert "secret" not in page.content() and button(page, "Prompt").count() == 0
 
     with serve(tmp_path, "--api-key", "sésame", "--show-prompts") as guarded:

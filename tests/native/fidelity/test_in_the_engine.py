@@ -87,7 +87,7 @@ def test_healing_measures_the_drift_of_the_reply_that_was_given(rig, kind, bans_
     assert engine.audit.drift == pytest.approx(sum(drifts) / len(drifts), rel=0.05)
     true = mean_kl(cold.logprobs, given)
     assert bans_phrases or 0.5 * true < engine.audit.drift < 1.05 * true
-    assert "from the exact one" in caplog.text
+    assert "A reply from moved text was" in caplog.text
 
 
 @pytest.mark.parametrize(("mode", "stops"), [("auto", True), ("splice", False)])
@@ -107,7 +107,7 @@ def test_a_wrong_rotation_stops_auto_unless_the_caller_insisted(
     restarted.complete(with_lore(0))
 
     assert min(moved[1:5]) > 1100 and (moved[5:] == [0, 0]) == stops
-    assert ("reuses only what is exact" in caplog.text) == stops
+    assert ("no longer moves text" in caplog.text) == stops
     assert (restarted.complete(with_lore(12)).usage.no_splice_reason == STOPPED) == stops
     assert restarted.scheduler.policy.splices_cuts("auto") != stops
     assert restarted.complete(with_lore(13), cache_mode="splice").usage.moved_tokens

@@ -199,4 +199,4 @@ def test_keys_that_only_a_local_model_takes_are_named(front, stack, caplog):
 
     front(far, ctx_size=512, rope_scale=2, hf_tokenizer_config_path="t.json", parallel=4)
 
-    assert "no effect on a backend: hf_tokenizer_config_path, rope_scale." in caplog.text
+    assert "no effect on a backend: hf_tokenizer_config_path, parallel, rope_scale." in caplog.text
