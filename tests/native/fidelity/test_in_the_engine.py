@@ -38,9 +38,7 @@ def strict_limits(monkeypatch):
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])
-def test_a_wrong_rotation_fails_the_check_of_a_real_model(rig, is_wrong, monkeypatch):
-    # Two cases are enough to tell, and this cache type is slow on a CPU.
-    monkeypatch.setattr("tapster.native.fidelity.probed.CASES", CASES[:2])
+def test_a_wrong_rotation_fails_the_check_of_a_real_model(rig, is_wrong):
     # These keys move by editing saved state.
     engine = rig(smol_model(), cache_type_k="bf16")
     engine.probe(CHATML)
