@@ -87,12 +87,8 @@ def rig(tiny_model):
 
         def open_rig(model="llama", *, layers=LAYERS, ahead=False, **settings):
             path = tiny_model(model, layers) if isinstance(model, str) else model
-            # A second thread only slows a model this small.
-            settings = {
-                "ctx_size": 2048,
-                "threads": 1 if isinstance(model, str) else None,
-                **settings,
-            }
+            # Other tests have the other cores, and a second thread would keep the first waiting.
+            settings = {"ctx_size": 2048, "threads": 1, **settings}
             return stack.enter_context((AheadRig if ahead else Rig)(path, **settings))
 
         yield open_rig

@@ -59,12 +59,13 @@ def test_drift_is_shown_in_the_log_the_metrics_and_status(server):
 
 
 def test_the_check_runs_every_case_on_a_real_model_and_shows_its_answers(capsys, tmp_path):
-    assert main(["check", str(smol_model()), "-c", "2048", "--data-dir", str(tmp_path)]) == 0
+    flags = ["-c", "2048", "-t", "1", "--cache-type-k", "bf16", "--data-dir", str(tmp_path)]
+    assert main(["check", str(smol_model()), *flags]) == 0
 
     said = capsys.readouterr().out
     assert all(f"When {case.name}: " in said for case in CASES)
     assert "Right: 'green'. Cold: 'green" in said and "times as fast as cold" in said
-    assert said.count(": passed.") >= 4
+    assert said.count(": passed.") >= 4 and ": failed" not in said
     assert ("Verdict: splicing suits" in said) == (said.count(": passed.") == len(CASES))
 
 

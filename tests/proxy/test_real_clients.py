@@ -92,8 +92,19 @@ def tavern(tmp_path_factory):
         yield running
 
 
+@pytest.fixture
+def quick_server(tmp_path):
+    """For a test that reads only the log. Every reply is the same."""
+    (tmp_path / "characters").mkdir()
+    (tmp_path / "characters/default.toml").write_text('[sampling]\nlogit_bias = [[" river", 1e4]]')
+    with tapster(tmp_path, one_layer_model(), "-c", 2048, "-t", 1) as running:
+        yield running
+
+
 @pytest.mark.parametrize("mode", ["text-koboldcpp", "chat-custom"])
-def test_what_is_edited_or_deleted_in_sillytavern_is_never_spliced(server, tavern, mode):
+def test_what_is_edited_or_deleted_in_sillytavern_is_never_spliced(quick_server, tavern, mode):
+    server = quick_server
+
     def send():
         tavern.send(f"And then? {len(tavern.chat())}")
         return re.findall(r"Prompt of .*", server.log)[-1]

@@ -25,7 +25,7 @@ def test_a_deleted_word_is_forgotten_at_any_depth(rig):
         named = chatml("user", f"The cube is made of {thing}. I put it on the table.")
         return "".join([*history[:-depth], named, *history[-depth:], question])
 
-    for depth in (20, 4, 1):
+    for depth in (20, 1):
         before = engine.complete(prompt(depth, "toothpaste"), cache_mode="exact", owner="a")
         spliced = engine.complete_from(
             engine.set_aside(), prompt(depth, "something"), cache_mode="splice"

@@ -37,17 +37,15 @@ def strict_limits(monkeypatch):
     monkeypatch.setattr("tapster.native.fidelity.audit.HARMFUL_DRIFT", 0.002)
 
 
-@pytest.mark.parametrize("is_wrong", [False, True])
-def test_a_wrong_rotation_fails_the_check_of_a_real_model(rig, is_wrong):
-    # These keys move by editing saved state.
+def test_a_wrong_rotation_fails_the_check_of_a_real_model(rig):
+    # These keys move by editing saved state. The test of `tapster check` passes them unspoilt.
     engine = rig(smol_model(), cache_type_k="bf16")
     engine.probe(CHATML)
-    if is_wrong:
-        turn_wrongly(engine)
+    turn_wrongly(engine)
 
     engine.heal()
 
-    assert bool(engine.audit.ban or engine.audit.probed.failed_kinds) == is_wrong
+    assert engine.audit.ban or engine.audit.probed.failed_kinds
 
 
 @pytest.mark.parametrize("kind", ["llama", "sliding-window", "hybrid"])
