@@ -26,8 +26,12 @@ LEFT_OUT = [
     *(f"rapidfuzz.{part}" for part in ("fuzz_cpp", "process_cpp", "process_cpp_impl", "utils_cpp")),
     *(f"rapidfuzz.{part}_{kind}" for part in ("fuzz_cpp", "distance.metrics_cpp") for kind in ("avx2", "sse2")),
 ]
-# A GPU's driver may need newer ones than those of the machine that builds the program.
-FROM_THE_SYSTEM = ("libstdc++.so", "libgcc_s.so")
+FROM_THE_SYSTEM = (
+    # A GPU's driver may need newer ones than those of the machine that builds the program.
+    *("libstdc++.so", "libgcc_s.so"),
+    # Desktop Linux has these, and keeps them patched.
+    *("libssl.so.3", "libcrypto.so.3", "liblzma.so.5", "libz.so.1"),
+)
 
 found = Analysis(
     [str(ROOT / "cli/program.py")],
