@@ -87,7 +87,7 @@ def rig(tiny_model):
 
         def open_rig(model="llama", *, layers=LAYERS, ahead=False, **settings):
             path = tiny_model(model, layers) if isinstance(model, str) else model
-            # Other tests have the other cores, and a second thread would keep the first waiting.
+            # Other tests have the other cores.
             settings = {"ctx_size": 2048, "threads": 1, **settings}
             return stack.enter_context((AheadRig if ahead else Rig)(path, **settings))
 

@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 GUESS_AFTER_SECONDS = 0.1
 # A prompt that is out of date may be read for this long. Most of it will be of use.
 _STALE_SECONDS = 1
-# A request waits this long for its own told prompt, since a step that is broken off is lost.
-_FINISH_SECONDS = 0.5
 
 
 class _Asked:
@@ -63,7 +61,8 @@ class Ahead:
         self._told: dict[str, Sequence[EngineRequest]] = {}
         self._changed, self._sending = asyncio.Event(), asyncio.Lock()
         self._optional: tuple[Errand, Generation] | None = None
-        self._reading: tuple[EngineRequest, asyncio.Task[Done | None]] | None = None
+        # The prompt that the engine has begun to read, and the end of its present step.
+        self._reading: tuple[EngineRequest, asyncio.Event] | None = None
         self._task = asyncio.create_task(self._work())
 
     async def start(self, request: EngineRequest) -> Generation:
@@ -73,8 +72,9 @@ class Ahead:
         spare = self.agenda.take_spare(request)
         try:
             match self._reading:
-                case told, task if (told.owner, told.prompt) == (request.owner, request.prompt):
-                    await asyncio.wait([task], timeout=_FINISH_SECONDS)
+                # A step that is broken off is lost, and this request would only do it again.
+                case read, step if (read.owner, read.prompt) == (request.owner, request.prompt):
+                    await step.wait()
             if spare and await self._backend.promote(spare.seed):
                 self.agenda.used["swipe"] += 1
                 asked.generation = spare
@@ -141,10 +141,8 @@ class Ahead:
             # Newer text waits until each has had its turn, unless the choice has narrowed.
             if self._asked or len(self._told.get(owner, ())) < len(requests):
                 return
-            errand = for_reading(request, Background(need="likely" if number else "certain"))
-            self._reading = request, asyncio.create_task(self._send(errand))
-            await self._reading[1]
-            self._reading = None
+            background = Background(need="likely" if number else "certain")
+            await self._send(for_reading(request, background))
         if self._told.get(owner) is requests and not self._asked:
             del self._told[owner]
         self._changed.set()
@@ -181,6 +179,7 @@ class Ahead:
             while True:
                 event = await generation.next_event()
                 if isinstance(event, Progress):
+                    self._end_step(None if is_optional else request)
                     if event.seconds > _STALE_SECONDS and self._changed.is_set() and not spare:
                         generation.cancel()
                 elif spare:
@@ -193,6 +192,12 @@ class Ahead:
             return None
         finally:
             self._optional = None
+            self._end_step(None)
+
+    def _end_step(self, still_read: EngineRequest | None) -> None:
+        if self._reading:
+            self._reading[1].set()
+        self._reading = (still_read, asyncio.Event()) if still_read else None
 
     def close(self) -> None:
         self._task.cancel()

@@ -11,7 +11,7 @@ import pytest
 from tapster.proxy.models.files.locate import locate_model
 from tests.support.models import MODELS_DIR, one_layer_model, smol_model
 from tests.support.prose import prose
-from tests.support.server import tapster
+from tests.support.server import one_word_tapster, tapster
 from tests.support.sillytavern import MODES, Tavern, missing_tools
 from tests.support.site import idle_work
 from tests.support.smolvlm import drawing, quick_projector, smolvlm
@@ -94,24 +94,19 @@ def tavern(tmp_path_factory):
 
 @pytest.fixture
 def quick_server(tmp_path):
-    """For a test that reads only the log. Every reply is the same."""
-    (tmp_path / "characters").mkdir()
-    (tmp_path / "characters/default.toml").write_text('[sampling]\nlogit_bias = [[" river", 1e4]]')
-    with tapster(tmp_path, one_layer_model(), "-c", 2048, "-t", 1) as running:
+    with one_word_tapster(tmp_path) as running:
         yield running
 
 
 @pytest.mark.parametrize("mode", ["text-koboldcpp", "chat-custom"])
 def test_what_is_edited_or_deleted_in_sillytavern_is_never_spliced(quick_server, tavern, mode):
-    server = quick_server
-
     def send():
         tavern.send(f"And then? {len(tavern.chat())}")
-        return re.findall(r"Prompt of .*", server.log)[-1]
+        return re.findall(r"Prompt of .*", quick_server.log)[-1]
 
     tavern.start_chat(f"Odile of {mode}", "She keeps the inn.", "Good evening.")
     # Chat Completion does not tell its context's size, and a smaller one would not pass for full.
-    tavern.connect(mode, server.url, context=1280, response=16)
+    tavern.connect(mode, quick_server.url, context=1280, response=16)
     for number in range(24):
         tavern.add_message(prose((mode, number), 3))
     send()

@@ -95,6 +95,8 @@ class AheadRig(Rig):
     def _wait_for(self, work: Awaitable[Any]) -> Any:
         task = self._loop.create_task(work)
         self.settle()
+        if not task.done():
+            self.idle_step()
         return task.result()
 
     def settle(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
@@ -33,9 +34,10 @@ class Call:
 
 
 class Relay(ThreadingHTTPServer):
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, after_call: Callable[[Call], object] = lambda _: None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.calls = f"http://127.0.0.1:{self.server_port}", list[Call]()
+        self.after_call = after_call
         self.client = httpx2.Client(base_url=target, timeout=600, trust_env=False)
 
     @property
@@ -74,6 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
             for piece in answer.iter_bytes():
                 call.pieces.append((time.monotonic(), piece))
                 self.wfile.write(piece)
+        self.server.after_call(call)
 
     do_GET = do_POST
 

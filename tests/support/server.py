@@ -17,6 +17,7 @@ import httpx2
 import psutil
 
 from tests.support.llama_source import llama_library
+from tests.support.models import one_layer_model
 from tests.support.waiting import until
 
 START_SECONDS = 300
@@ -128,6 +129,13 @@ class ServerProcess:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+
+def one_word_tapster(folder: Path, *flags: Any) -> ServerProcess:
+    """A quick one, whose every reply is the same."""
+    (folder / "characters").mkdir()
+    (folder / "characters/default.toml").write_text('[sampling]\nlogit_bias = [[" river", 1e4]]')
+    return tapster(folder, one_layer_model(), "-c", 2048, "-t", 1, *flags)
 
 
 def idle_tokens(server: ServerProcess) -> int:

@@ -9,9 +9,8 @@ import pytest
 
 from tapster.cli.main import main
 from tests.support.frontend import sentence
-from tests.support.models import one_layer_model
 from tests.support.relay import Relay
-from tests.support.server import tapster, until_quiet
+from tests.support.server import one_word_tapster, until_quiet
 from tests.support.sillytavern import Tavern, missing_tools
 from tests.support.stand_in_backend import StandIn
 from tests.support.waiting import until
@@ -48,10 +47,7 @@ return seen.size;
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tapster")
-    (folder / "characters").mkdir()
-    # Every reply is the same.
-    (folder / "characters/default.toml").write_text('[sampling]\nlogit_bias = [[" river", 1e4]]\n')
-    with tapster(folder, one_layer_model(), "-c", 2048, "-t", 1, "--api-key", KEY) as running:
+    with one_word_tapster(folder, "--api-key", KEY) as running:
         running.client.headers["authorization"] = f"Bearer {KEY}"
         running.folder = folder
         yield running
@@ -168,6 +164,16 @@ class TestInOneTavern:
             "return await SillyTavern.libs.localforage.createInstance({name: 'SillyTavern_ChatCompletions'}).getItem('tokenCache');"
         )
         assert stored and not [name for name in stored if "Tapster" in name]
+
+    def test_steady_typing_is_told_some_words_at_a_time_and_its_end_at_a_pause(self, tavern, relay):
+        set_up(tavern, relay, "text-llamacpp", ["Nell"], context=2048)
+        type_until_told(tavern, relay, "Well, ")
+        before, words = len(relay.told), "we row up the river as far as the mill."
+
+        tavern.type(words, 0.15)
+        wait_until_told(tavern, relay, words)
+
+        assert 2 <= len(relay.told) - before <= 4
 
     def test_an_edit_is_read_before_anything_is_typed(self, tavern, relay, server):
         set_up(tavern, relay, "text-llamacpp", ["Hale"])

@@ -3,10 +3,15 @@
 import { characters, eventSource, event_types as events, is_send_press, this_chid } from '../../../../script.js';
 import { is_group_generating } from '../../../group-chats.js';
 import { connection } from './connection.js';
-import { nextRequests, retyped } from './next-request.js';
+import { countLoreKeys, nextRequests, retyped } from './next-request.js';
 
-// Telling every letter would keep a slow machine from doing anything else.
-const INTERVAL_MS = 600;
+// Typing stalls during a dry run, so the runs get only a share of the time.
+const SHARE_OF_TIME = 0.2;
+const LEAST_INTERVAL_MS = 600;
+const MOST_INTERVAL_MS = 2000;
+// The template's end is read again with each change, so a small one waits for more, or for a pause.
+const FEW_BYTES = 16;
+const PAUSE_MS = 1000;
 const RETRY_MS = 100;
 const CHANGES = [
     events.APP_READY,
@@ -29,8 +34,11 @@ let changes = 0;
 let timer = null;
 let isRunning = false;
 let isOutdated = false;
-let startedAt = 0;
-let lastTold = '';
+let dueAt = 0;
+let typedAt = 0;
+// How many keys of lore the typed text held when the last run began.
+let keysSeen = 0;
+let lastTold = [];
 // The last requests by speaker, with their server and the text that they were made for.
 let known = null;
 let hasForcedLore = false;
@@ -41,8 +49,10 @@ function schedule(delay) {
     timer = isRunning ? null : setTimeout(run, delay);
 }
 
+// Lore takes long to read, so a new key waits for nothing.
 function scheduleForTyping() {
-    schedule(startedAt + INTERVAL_MS - performance.now());
+    const hasNewKey = countLoreKeys(textarea.value) > keysSeen;
+    schedule(hasNewKey ? 0 : Math.min(dueAt, typedAt + PAUSE_MS) - performance.now());
 }
 
 function isBusy() {
@@ -55,7 +65,8 @@ async function run() {
     }
     const server = isResting ? null : connection();
     const changesAtStart = changes;
-    [isRunning, isOutdated, startedAt] = [true, false, performance.now()];
+    const startedAt = performance.now();
+    [isRunning, isOutdated, keysSeen] = [true, false, countLoreKeys(textarea.value)];
     try {
         if (server && !verdicts.has(server.address)) {
             verdicts.set(server.address, await server.isTapster());
@@ -68,8 +79,12 @@ async function run() {
         isResting = changes === changesAtStart;
         console.warn('Tapster was not told the next prompt.', error);
     } finally {
+        const interval = (performance.now() - startedAt) / SHARE_OF_TIME;
+        dueAt = startedAt + Math.min(Math.max(interval, LEAST_INTERVAL_MS), MOST_INTERVAL_MS);
         isRunning = false;
-        if (isOutdated) {
+        if (changes !== changesAtStart) {
+            schedule(0);
+        } else if (isOutdated) {
             scheduleForTyping();
         }
     }
@@ -85,11 +100,29 @@ async function tell(server, changesAtStart) {
     }
     known = { server, typed, bySpeaker };
     const requests = [...bySpeaker.values()].map(request => retyped(request, typed, textarea.value));
-    const text = JSON.stringify(requests);
-    if (text !== lastTold) {
-        lastTold = text;
+    const texts = requests.map(request => new TextEncoder().encode(JSON.stringify(request)));
+    const change = texts.length === lastTold.length
+        ? Math.max(...texts.map((text, number) => changedLength(lastTold[number], text)))
+        : Infinity;
+    if (change > (performance.now() - typedAt < PAUSE_MS ? FEW_BYTES : 0)) {
+        lastTold = texts;
         await server.tell(requests);
+    } else if (change) {
+        isOutdated = true;
     }
+}
+
+// From the first difference to the last.
+function changedLength(old, now) {
+    const shorter = Math.min(old.length, now.length);
+    let [head, tail] = [0, 0];
+    while (head < shorter && old[head] === now[head]) {
+        head++;
+    }
+    while (head + tail < shorter && old.at(-1 - tail) === now.at(-1 - tail)) {
+        tail++;
+    }
+    return Math.max(old.length, now.length) - head - tail;
 }
 
 // SillyTavern now knows the speaker, and has yet to save the chat and assemble the prompt.
@@ -110,11 +143,14 @@ eventSource.on(events.GENERATION_STARTED, (type, _, isDryRun) => {
 eventSource.on(events.WORLDINFO_FORCE_ACTIVATE, () => { hasForcedLore = true; });
 eventSource.on(events.GENERATE_AFTER_DATA, () => { hasForcedLore = false; });
 eventSource.on(events.ONLINE_STATUS_CHANGED, () => verdicts.clear());
-textarea.addEventListener('input', scheduleForTyping);
+textarea.addEventListener('input', () => {
+    typedAt = performance.now();
+    scheduleForTyping();
+});
 for (const event of CHANGES) {
     eventSource.on(event, () => {
         changes++;
-        [known, lastTold, isResting] = [null, '', false];
+        [known, lastTold, isResting] = [null, [], false];
         schedule(0);
     });
 }

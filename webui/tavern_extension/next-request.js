@@ -20,6 +20,7 @@ const SCRATCH_CHAT = 'Tapster dry run';
 
 // The answers to the last runs' requests.
 const answers = new Map();
+let loreKeys = [];
 
 // By the avatar of each character who may answer first. None if the prompt cannot be known now.
 export async function nextRequests(typed, mayRun) {
@@ -35,6 +36,12 @@ export async function nextRequests(typed, mayRun) {
     // The others hold text that is no longer typed.
     [...answers.keys()].filter(key => !used.has(key)).forEach(key => answers.delete(key));
     return [...requests.values()].every(Boolean) ? requests : new Map();
+}
+
+// Only a hint that lore may fire. The dry run decides.
+export function countLoreKeys(typed) {
+    const text = typed.toLowerCase();
+    return loreKeys.filter(key => text.includes(key)).length;
 }
 
 // Puts in what was typed since the request was made, which is far quicker than a new dry run.
@@ -85,7 +92,11 @@ function dryRun(sandbox, typed, speaker, group) {
     let data, completion;
     const listeners = {
         [script.event_types.GENERATE_AFTER_DATA]: assembledData => { data = assembledData; },
-        [script.event_types.WORLDINFO_ENTRIES_LOADED]: books => applyTimedLore(Object.values(books).flat()),
+        [script.event_types.WORLDINFO_ENTRIES_LOADED]: books => {
+            const entries = Object.values(books).flat();
+            loreKeys = entries.flatMap(entry => entry.key ?? []).map(key => String(key).toLowerCase());
+            applyTimedLore(entries);
+        },
     };
     return sandbox.run(listeners, async () => {
         protectState(sandbox);

@@ -108,6 +108,18 @@ def test_a_told_prompt_gives_way_to_another_caller_and_goes_on_from_where_it_was
     assert engine.complete(prompt).usage.evaluated_tokens == 1
 
 
+def test_a_request_lets_one_step_of_its_told_prompt_end_and_reads_the_rest_itself(rig):
+    engine, prompt = rig(), Frontend().send(sentence("long", 100))
+    engine.tell(prompt)
+    engine.idle_step()
+    assert engine.scheduler.running and not engine.scheduler.budget.spent_tokens
+
+    usage = engine.complete(prompt).usage
+
+    assert 0 < engine.scheduler.budget.spent_tokens < usage.evaluated_tokens
+    assert engine.scheduler.budget.spent_tokens + usage.evaluated_tokens == usage.prompt_tokens
+
+
 def test_text_that_was_typed_and_not_sent_is_forgotten(rig, monkeypatch):
     engine = rig()
     frontend = talked(engine)
