@@ -15,7 +15,7 @@ def test_a_deleted_word_is_forgotten_at_any_depth(rig):
     replies = [turn.reply.strip()[:300] for turn in read_trace("long")]
     history = [
         chatml(("user", "assistant")[n % 2], f"{text} I look at it.")
-        for n, text in enumerate(replies[:22])
+        for n, text in enumerate(replies[:14])
     ]
     question = chatml("user", "What is the cube made of?")
     question += "<|im_start|>assistant\nThe cube is made of"
@@ -25,7 +25,7 @@ def test_a_deleted_word_is_forgotten_at_any_depth(rig):
         named = chatml("user", f"The cube is made of {thing}. I put it on the table.")
         return "".join([*history[:-depth], named, *history[-depth:], question])
 
-    for depth in (20, 1):
+    for depth in (12, 4, 1):
         before = engine.complete(prompt(depth, "toothpaste"), cache_mode="exact", owner="a")
         spliced = engine.complete_from(
             engine.set_aside(), prompt(depth, "something"), cache_mode="splice"
