@@ -118,7 +118,9 @@ class Scheduler:
 
     def _decode_unless_interrupted(self, job: Job, part: Slice) -> None:
         started = time.perf_counter()
-        is_done, logits = self._context.decode_unless(part, self._interrupted)
+        is_done, logits = self._context.decode_unless(
+            part, lambda: job.cancelled or self._interrupted()
+        )
         self.budget.spend(len(part.tokens) * is_done, time.perf_counter() - started)
         if not is_done:
             self.cache.rewind(self.running[job], self.running[job].length)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from weakref import WeakSet
 
 from tapster.native.backend import Forgetting, Generation
@@ -20,6 +21,25 @@ log = logging.getLogger(__name__)
 GUESS_AFTER_SECONDS = 0.1
 # A prompt that is out of date may be read for this long. Most of it will be of use.
 _STALE_SECONDS = 1
+# But its last tokens are the template's end, which the newer prompt has in another place.
+_LAST_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class _Step:
+    """The engine's present step in a told prompt."""
+
+    request: EngineRequest
+    generation: Generation
+    tokens_left: int
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def serves(self, request: EngineRequest) -> bool:
+        return (self.request.owner, self.request.prompt) == (request.owner, request.prompt)
+
+    def is_wasted_by(self, newer: Sequence[EngineRequest]) -> bool:
+        is_outdated = newer[0].owner == self.request.owner and not any(map(self.serves, newer))
+        return is_outdated and self.tokens_left <= _LAST_TOKENS
 
 
 class _Asked:
@@ -61,8 +81,7 @@ class Ahead:
         self._told: dict[str, Sequence[EngineRequest]] = {}
         self._changed, self._sending = asyncio.Event(), asyncio.Lock()
         self._optional: tuple[Errand, Generation] | None = None
-        # The prompt that the engine has begun to read, and the end of its present step.
-        self._reading: tuple[EngineRequest, asyncio.Event] | None = None
+        self._step: _Step | None = None
         self._task = asyncio.create_task(self._work())
 
     async def start(self, request: EngineRequest) -> Generation:
@@ -71,10 +90,9 @@ class Ahead:
         self._changed.set()
         spare = self.agenda.take_spare(request)
         try:
-            match self._reading:
-                # A step that is broken off is lost, and this request would only do it again.
-                case read, step if (read.owner, read.prompt) == (request.owner, request.prompt):
-                    await step.wait()
+            # A step that is broken off is lost, and this request would only do it again.
+            if self._step and self._step.serves(request):
+                await self._step.ended.wait()
             if spare and await self._backend.promote(spare.seed):
                 self.agenda.used["swipe"] += 1
                 asked.generation = spare
@@ -104,6 +122,8 @@ class Ahead:
         if len(self._told) > MOST_OWNERS:
             del self._told[next(iter(self._told))]
         self.agenda.note_told(owner)
+        if self._step and self._step.is_wasted_by(requests):
+            self._step.generation.cancel()
         self._interrupt()
 
     def _interrupt(self) -> None:
@@ -179,7 +199,8 @@ class Ahead:
             while True:
                 event = await generation.next_event()
                 if isinstance(event, Progress):
-                    self._end_step(None if is_optional else request)
+                    step = _Step(request, generation, event.total - event.processed)
+                    self._take_step(None if is_optional else step)
                     if event.seconds > _STALE_SECONDS and self._changed.is_set() and not spare:
                         generation.cancel()
                 elif spare:
@@ -192,12 +213,12 @@ class Ahead:
             return None
         finally:
             self._optional = None
-            self._end_step(None)
+            self._take_step(None)
 
-    def _end_step(self, still_read: EngineRequest | None) -> None:
-        if self._reading:
-            self._reading[1].set()
-        self._reading = (still_read, asyncio.Event()) if still_read else None
+    def _take_step(self, step: _Step | None) -> None:
+        if self._step:
+            self._step.ended.set()
+        self._step = step
 
     def close(self) -> None:
         self._task.cancel()

@@ -120,6 +120,37 @@ def test_a_request_lets_one_step_of_its_told_prompt_end_and_reads_the_rest_itsel
     assert engine.scheduler.budget.spent_tokens + usage.evaluated_tokens == usage.prompt_tokens
 
 
+@pytest.mark.parametrize(
+    ("being_read", "newer", "is_broken_off"),
+    [(" So", " So on", True), (" So", " So", False), (f" {MESSAGE}", f" {MESSAGE} So", False)],
+)
+def test_newer_text_breaks_off_only_the_reading_of_an_outdated_end(
+    rig, being_read, newer, is_broken_off
+):
+    engine, start = rig(), sentence("start", 20)
+    engine.tell(start)
+    finish_reading(engine)
+    engine.tell(start + being_read)
+    engine.idle_step()
+    (job,) = engine.scheduler.running
+
+    engine.tell(start + newer)
+
+    assert job.cancelled == is_broken_off
+
+
+def test_a_cancelled_background_request_ends_within_its_step(rig):
+    engine = rig()
+    engine.tell(sentence("start", 20))
+    engine.idle_step()
+    (job,) = engine.scheduler.running
+    engine.interrupted = job.cancel
+
+    engine.scheduler.step()
+
+    assert engine.scheduler.budget.spent_tokens == 0
+
+
 def test_text_that_was_typed_and_not_sent_is_forgotten(rig, monkeypatch):
     engine = rig()
     frontend = talked(engine)
