@@ -14,6 +14,7 @@ from tapster.native.process.supervisor import LocalBackend
 from tapster.native.request import Background, EngineRequest
 from tapster.proxy.ahead.agenda import MOST_OWNERS, Agenda, Errand, for_reading
 from tapster.proxy.ahead.spare import Spare
+from tapster.proxy.ahead.typed import goes_on_from
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +35,10 @@ class _Step:
     tokens_left: int
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def serves(self, request: EngineRequest) -> bool:
-        return (self.request.owner, self.request.prompt) == (request.owner, request.prompt)
-
     def is_wasted_by(self, newer: Sequence[EngineRequest]) -> bool:
-        is_outdated = newer[0].owner == self.request.owner and not any(map(self.serves, newer))
-        return is_outdated and self.tokens_left <= _LAST_TOKENS
+        is_of_use = any(goes_on_from(self.request, each) for each in newer)
+        is_replaced = newer[0].owner == self.request.owner
+        return is_replaced and not is_of_use and self.tokens_left <= _LAST_TOKENS
 
 
 class _Asked:
@@ -91,7 +90,7 @@ class Ahead:
         spare = self.agenda.take_spare(request)
         try:
             # A step that is broken off is lost, and this request would only do it again.
-            if self._step and self._step.serves(request):
+            if self._step and goes_on_from(self._step.request, request):
                 await self._step.ended.wait()
             if spare and await self._backend.promote(spare.seed):
                 self.agenda.used["swipe"] += 1

@@ -37,16 +37,23 @@ def _bodies(body: Json, field: str) -> list[Json]:
     return [{name: v for name, v in each.items() if v is not None} for each in bodies]
 
 
+def _take_typing(body: Json) -> str:
+    if not isinstance(typing := body.pop("typing", ""), str):
+        raise RequestError("must be the text that is being typed", "typing")
+    return typing
+
+
 def ahead_routes(service: Service, requests: OpenRequests) -> list[Route]:
     async def tell(http: HttpRequest, *, path: str, dialect: Dialect) -> Response:
         read, field = (read_chat, "messages") if "/chat/" in path else (read_prompts, "prompt")
         bodies, owner = _bodies(await read_body(http), field), requests.owner(http)
+        typing, *_ = map(_take_typing, bodies)
         batches = [await asyncio.to_thread(read, body, dialect, owner) for body in bodies]
         if len({each.owner for batch in batches for each in batch.requests}) > 1:
             raise RequestError("must be the same in all the requests", "cache_salt")
         if any(len(batch.requests) > 1 for batch in batches):
             raise RequestError("must be one prompt here", "prompt")
-        is_read = await service.tell([batch.requests[0] for batch in batches])
+        is_read = await service.tell([batch.requests[0] for batch in batches], typing)
         return JSONResponse({"accepted": is_read})
 
     return [

@@ -18,6 +18,7 @@ from tapster.presets.building.selection import Selection, select_preset
 from tapster.presets.files.library import Library
 from tapster.presets.request import Request
 from tapster.presets.settings.values import RequestSettings
+from tapster.proxy.ahead.typed import as_far_as
 from tapster.proxy.config import Config
 from tapster.proxy.models.configured import ConfiguredModel
 from tapster.proxy.models.loaded import LoadedModel
@@ -112,7 +113,7 @@ class Service:
             defaults = model.builder.model_defaults
         return settings_in_force(request, defaults, selection)
 
-    async def tell(self, requests: Sequence[Request]) -> bool:
+    async def tell(self, requests: Sequence[Request], typing: str = "") -> bool:
         """One of these is about to be sent. False if its model is not loaded, or is remote."""
         self._require_room()
         selections = [await asyncio.to_thread(select_preset, r, self.library) for r in requests]
@@ -125,7 +126,7 @@ class Service:
                 for request, selection, model in zip(requests, selections, models, strict=True)
                 if model is models[0]
             ]
-        ahead.tell(prepared)
+        ahead.tell([as_far_as(typing, request) for request in prepared])
         return True
 
     async def _replies(

@@ -63,9 +63,14 @@ def prompt_of(body):
     return body.get("prompt") or body["messages"]
 
 
-def told_prompts(call):
+def bodies_of(call):
     ((bodies,),) = prompt_of(call.body)["one_of"]
-    return list(map(prompt_of, bodies))
+    return bodies
+
+
+def told_prompts(call):
+    """Those that are to be read to their end."""
+    return [prompt_of(body) for body in bodies_of(call) if "typing" not in body]
 
 
 def wait_until_told(tavern, relay, text):
@@ -165,15 +170,19 @@ class TestInOneTavern:
         )
         assert stored and not [name for name in stored if "Tapster" in name]
 
-    def test_steady_typing_is_told_some_words_at_a_time_and_its_end_at_a_pause(self, tavern, relay):
-        set_up(tavern, relay, "text-llamacpp", ["Nell"], context=2048)
-        type_until_told(tavern, relay, "Well, ")
-        before, words = len(relay.told), "we row up the river as far as the mill."
+    @pytest.mark.parametrize("mode", ["text-generic", "chat-custom"])
+    def test_it_marks_text_that_is_still_being_typed_until_a_pause(self, tavern, relay, mode):
+        set_up(tavern, relay, mode, [f"Nell {mode}"])
+        words = "We row up the river as far as the mill."
 
-        tavern.type(words, 0.15)
+        tavern.type(words, 0.1)
         wait_until_told(tavern, relay, words)
+        tavern.page.fill("#send_textarea", "")
 
-        assert 2 <= len(relay.told) - before <= 4
+        marks = [
+            body["typing"] for call in relay.told for body in bodies_of(call) if "typing" in body
+        ]
+        assert marks and all(map(words.startswith, marks))
 
     def test_an_edit_is_read_before_anything_is_typed(self, tavern, relay, server):
         set_up(tavern, relay, "text-llamacpp", ["Hale"])

@@ -23,8 +23,8 @@ function aheadAddress(address) {
 }
 
 // SillyTavern's server logs each request down to its fourth level, so the text lies deeper.
-function unlogged(requests) {
-    return { one_of: [[requests]] };
+function unlogged(requests, typing) {
+    return { one_of: [[requests.map(request => ({ ...request, typing }))]] };
 }
 
 function picked(request, fields) {
@@ -46,9 +46,9 @@ function textConnection(api_type, address) {
         address,
         isTapster: () => post('text-completions/status', { api_type, api_server: address })
             .then(listsTapster),
-        async tell(requests) {
+        async tell(requests, typing) {
             const sent = requests.map(each => api_type === 'generic' ? picked(each, PLAIN_FIELDS) : each);
-            const body = { api_type, api_server: aheadAddress(address), prompt: unlogged(sent) };
+            const body = { api_type, api_server: aheadAddress(address), prompt: unlogged(sent, typing) };
             requireTapster(await post('text-completions/generate', body));
         },
     };
@@ -79,12 +79,12 @@ function chatConnection(address) {
         address,
         isTapster: () => post('chat-completions/status', { ...source, custom_url: address, custom_include_headers })
             .then(listsTapster),
-        async tell(requests) {
+        async tell(requests, typing) {
             requireTapster(await post('chat-completions/generate', {
                 ...source,
                 custom_url: `${aheadAddress(address)}/v1`,
                 custom_include_headers: requests[0].custom_include_headers,
-                messages: unlogged(await Promise.all(requests.map(asSent))),
+                messages: unlogged(await Promise.all(requests.map(asSent)), typing),
             }));
         },
     };

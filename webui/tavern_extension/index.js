@@ -3,14 +3,13 @@
 import { characters, eventSource, event_types as events, is_send_press, this_chid } from '../../../../script.js';
 import { is_group_generating } from '../../../group-chats.js';
 import { connection } from './connection.js';
-import { countLoreKeys, nextRequests, retyped } from './next-request.js';
+import { countLoreKeys, isFindable, nextRequests, retyped } from './next-request.js';
 
 // Typing stalls during a dry run, so the runs get only a share of the time.
 const SHARE_OF_TIME = 0.2;
 const LEAST_INTERVAL_MS = 600;
 const MOST_INTERVAL_MS = 2000;
-// The template's end is read again with each change, so a small one waits for more, or for a pause.
-const FEW_BYTES = 16;
+// What follows the typed text moves with each letter, so it is read only at a pause, or on Send.
 const PAUSE_MS = 1000;
 const RETRY_MS = 100;
 const CHANGES = [
@@ -38,7 +37,7 @@ let dueAt = 0;
 let typedAt = 0;
 // How many keys of lore the typed text held when the last run began.
 let keysSeen = 0;
-let lastTold = [];
+let lastTold = '';
 // The last requests by speaker, with their server and the text that they were made for.
 let known = null;
 let hasForcedLore = false;
@@ -100,29 +99,14 @@ async function tell(server, changesAtStart) {
     }
     known = { server, typed, bySpeaker };
     const requests = [...bySpeaker.values()].map(request => retyped(request, typed, textarea.value));
-    const texts = requests.map(request => new TextEncoder().encode(JSON.stringify(request)));
-    const change = texts.length === lastTold.length
-        ? Math.max(...texts.map((text, number) => changedLength(lastTold[number], text)))
-        : Infinity;
-    if (change > (performance.now() - typedAt < PAUSE_MS ? FEW_BYTES : 0)) {
-        lastTold = texts;
-        await server.tell(requests);
-    } else if (change) {
-        isOutdated = true;
+    const isTyping = performance.now() - typedAt < PAUSE_MS;
+    const typing = isTyping && [typed, textarea.value].every(isFindable) ? textarea.value.trim() : undefined;
+    isOutdated ||= isTyping;
+    const text = JSON.stringify([requests, typing]);
+    if (text !== lastTold) {
+        lastTold = text;
+        await server.tell(requests, typing);
     }
-}
-
-// From the first difference to the last.
-function changedLength(old, now) {
-    const shorter = Math.min(old.length, now.length);
-    let [head, tail] = [0, 0];
-    while (head < shorter && old[head] === now[head]) {
-        head++;
-    }
-    while (head + tail < shorter && old.at(-1 - tail) === now.at(-1 - tail)) {
-        tail++;
-    }
-    return Math.max(old.length, now.length) - head - tail;
 }
 
 // SillyTavern now knows the speaker, and has yet to save the chat and assemble the prompt.
@@ -150,7 +134,7 @@ textarea.addEventListener('input', () => {
 for (const event of CHANGES) {
     eventSource.on(event, () => {
         changes++;
-        [known, lastTold, isResting] = [null, [], false];
+        [known, lastTold, isResting] = [null, '', false];
         schedule(0);
     });
 }

@@ -44,10 +44,14 @@ export function countLoreKeys(typed) {
     return loreKeys.filter(key => text.includes(key)).length;
 }
 
+export function isFindable(typed) {
+    return typed.trim().length >= FINDABLE_LETTERS;
+}
+
 // Puts in what was typed since the request was made, which is far quicker than a new dry run.
 export function retyped(request, before, now) {
     const old = before.trim();
-    const holdsIt = text => typeof text === 'string' && old.length >= FINDABLE_LETTERS && text.includes(old);
+    const holdsIt = text => typeof text === 'string' && isFindable(old) && text.includes(old);
     const changed = text => {
         const at = text.lastIndexOf(old);
         const written = text.startsWith(before.trimStart(), at) ? before.trimStart() : old;

@@ -25,6 +25,17 @@ def test_a_request_that_was_told_evaluates_one_token_and_gets_the_same_reply(ser
     assert told.text == cold.text
 
 
+@pytest.mark.parametrize("api", APIS)
+def test_what_follows_the_text_that_is_being_typed_is_left_unread(server, api):
+    typed, rest = sentence(("typing", api), 8), " And the rest."
+    path, body = call(api, typed + rest, max_tokens=4)
+    tell(server, path, body | {"typing": typed})
+
+    timings = ask(server, api, typed + rest, max_tokens=4).timings
+
+    assert timings["prompt_n"] >= len(rest) and timings["cache_n"] >= len(typed)
+
+
 def test_a_request_that_follows_at_once_gets_the_same_reply(server):
     path, body = call("llamacpp", sentence("hasty", 60), max_tokens=4)
     server.post(f"/tapster/ahead{path}", **body)
@@ -54,6 +65,7 @@ def test_it_is_read_for_its_own_caller_alone(server):
         ({"one_of": [{"prompt": "text"}] * 5}, "prompt.one_of"),
         ({"one_of": [{"prompt": "text", "cache_salt": salt} for salt in "ab"]}, "cache_salt"),
         ({"one_of": [{"prompt": "text", "temperature": "warm"}]}, "temperature"),
+        ({"one_of": [{"prompt": "text", "typing": 5}]}, "typing"),
         (["one", "two"], "one prompt"),
     ],
 )

@@ -7,6 +7,8 @@ import psutil
 import pytest
 
 from tapster.native.engine import upkeep
+from tapster.native.request import EngineRequest
+from tapster.proxy.ahead.typed import as_far_as
 from tests.support.chats import NOISE, distance_from_cold
 from tests.support.frontend import Frontend, sentence
 
@@ -62,6 +64,25 @@ def test_after_typing_send_evaluates_one_token_and_the_reply_is_colds(rig, kind)
     assert (reply.usage.evaluated_tokens, reply.usage.moved_tokens) == (1, 0)
     assert distance_from_cold(reply, rig(kind)) < NOISE
     assert engine.ahead.agenda.done["guess"] == 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "sliding-window", "hybrid", "recurrent"])
+def test_while_it_is_typed_only_the_new_letters_are_read_and_send_reads_the_end(rig, kind):
+    engine = rig(kind)
+    frontend, budget = talked(engine), engine.scheduler.budget
+    spent = []
+    for length in (*range(15, len(MESSAGE), 5), len(MESSAGE)):
+        request = EngineRequest(prompt=(prompt_with(frontend, MESSAGE[:length]),))
+        engine.tell(*as_far_as(MESSAGE[:length], request).prompt)
+        engine.heal()
+        spent.append(budget.spent_tokens)
+    prompt = frontend.send(MESSAGE)
+    reply = engine.complete(prompt, 6)
+
+    # In this vocabulary a letter is a token.
+    assert spent[-1] - spent[0] <= len(MESSAGE)
+    assert reply.usage.evaluated_tokens <= len(prompt.rpartition(MESSAGE)[2]) + 1
+    assert distance_from_cold(reply, rig(kind)) < NOISE
 
 
 def test_each_of_several_possible_prompts_is_ready(rig):
@@ -122,7 +143,11 @@ def test_a_request_lets_one_step_of_its_told_prompt_end_and_reads_the_rest_itsel
 
 @pytest.mark.parametrize(
     ("being_read", "newer", "is_broken_off"),
-    [(" So", " So on", True), (" So", " So", False), (f" {MESSAGE}", f" {MESSAGE} So", False)],
+    [
+        (" So.", " So on.", True),
+        (" So", " So on", False),
+        (f" {MESSAGE}.", f" {MESSAGE} So.", False),
+    ],
 )
 def test_newer_text_breaks_off_only_the_reading_of_an_outdated_end(
     rig, being_read, newer, is_broken_off
