@@ -5,10 +5,11 @@ import { is_group_generating } from '../../../group-chats.js';
 import { connection } from './connection.js';
 import { countLoreKeys, isFindable, nextRequests, retyped } from './next-request.js';
 
+// Telling every letter would keep a slow machine from doing anything else.
+const INTERVAL_MS = 1500;
 // Typing stalls during a dry run, so the runs get only a share of the time.
-const SHARE_OF_TIME = 0.2;
-const LEAST_INTERVAL_MS = 600;
-const MOST_INTERVAL_MS = 2000;
+const SHARE_OF_TIME = 0.3;
+const MOST_REST_MS = 6000;
 // What follows the typed text moves with each letter, so it is read only at a pause, or on Send.
 const PAUSE_MS = 1000;
 const RETRY_MS = 100;
@@ -33,10 +34,9 @@ let changes = 0;
 let timer = null;
 let isRunning = false;
 let isOutdated = false;
-let dueAt = 0;
+let startedAt = 0;
+let dryRunDueAt = 0;
 let typedAt = 0;
-// How many keys of lore the typed text held when the last run began.
-let keysSeen = 0;
 let lastTold = '';
 // The last requests by speaker, with their server and the text that they were made for.
 let known = null;
@@ -49,9 +49,17 @@ function schedule(delay) {
 }
 
 // Lore takes long to read, so a new key waits for nothing.
+function hasNewKey() {
+    return known !== null && countLoreKeys(textarea.value) > countLoreKeys(known.typed);
+}
+
+function isTyping() {
+    return performance.now() - typedAt < PAUSE_MS;
+}
+
 function scheduleForTyping() {
-    const hasNewKey = countLoreKeys(textarea.value) > keysSeen;
-    schedule(hasNewKey ? 0 : Math.min(dueAt, typedAt + PAUSE_MS) - performance.now());
+    const dueAt = Math.min(startedAt + INTERVAL_MS, typedAt + PAUSE_MS);
+    schedule(hasNewKey() ? 0 : dueAt - performance.now());
 }
 
 function isBusy() {
@@ -64,22 +72,26 @@ async function run() {
     }
     const server = isResting ? null : connection();
     const changesAtStart = changes;
-    const startedAt = performance.now();
-    [isRunning, isOutdated, keysSeen] = [true, false, countLoreKeys(textarea.value)];
+    // A run that begins during the typing is followed by one at the pause.
+    [isRunning, isOutdated, startedAt] = [true, Boolean(server) && isTyping(), performance.now()];
     try {
         if (server && !verdicts.has(server.address)) {
             verdicts.set(server.address, await server.isTapster());
         }
         if (server && verdicts.get(server.address)) {
-            await tell(server, changesAtStart);
+            if (needsDryRun(server)) {
+                await learn(server, changesAtStart);
+            }
+            if (known) {
+                await tell(server);
+            }
         }
     } catch (error) {
         verdicts.clear();
+        known = null;
         isResting = changes === changesAtStart;
         console.warn('Tapster was not told the next prompt.', error);
     } finally {
-        const interval = (performance.now() - startedAt) / SHARE_OF_TIME;
-        dueAt = startedAt + Math.min(Math.max(interval, LEAST_INTERVAL_MS), MOST_INTERVAL_MS);
         isRunning = false;
         if (changes !== changesAtStart) {
             schedule(0);
@@ -89,19 +101,24 @@ async function run() {
     }
 }
 
-async function tell(server, changesAtStart) {
+function needsDryRun(server) {
+    const canRetype = known?.server.address === server.address && [known.typed, textarea.value].every(isFindable);
+    return !canRetype || !isTyping() || hasNewKey() || performance.now() >= dryRunDueAt;
+}
+
+async function learn(server, changesAtStart) {
     // A dry run would use up the lore that a script has forced into the next reply.
     const mayRun = () => !isBusy() && !hasForcedLore && connection()?.address === server.address;
     const typed = textarea.value;
     const bySpeaker = await nextRequests(typed, mayRun);
-    if (!bySpeaker.size || !mayRun() || changes !== changesAtStart) {
-        return;
-    }
-    known = { server, typed, bySpeaker };
-    const requests = [...bySpeaker.values()].map(request => retyped(request, typed, textarea.value));
-    const isTyping = performance.now() - typedAt < PAUSE_MS;
-    const typing = isTyping && [typed, textarea.value].every(isFindable) ? textarea.value.trim() : undefined;
-    isOutdated ||= isTyping;
+    dryRunDueAt = startedAt + Math.min((performance.now() - startedAt) / SHARE_OF_TIME, MOST_REST_MS);
+    known = bySpeaker.size && mayRun() && changes === changesAtStart ? { server, typed, bySpeaker } : null;
+}
+
+async function tell(server) {
+    const now = textarea.value;
+    const requests = [...known.bySpeaker.values()].map(request => retyped(request, known.typed, now));
+    const typing = isTyping() && [known.typed, now].every(isFindable) ? now.trim() : undefined;
     const text = JSON.stringify([requests, typing]);
     if (text !== lastTold) {
         lastTold = text;
