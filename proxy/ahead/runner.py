@@ -198,8 +198,8 @@ class Ahead:
             while True:
                 event = await generation.next_event()
                 if isinstance(event, Progress):
-                    step = _Step(request, generation, event.total - event.processed)
-                    self._take_step(None if is_optional else step)
+                    if not is_optional:
+                        self._take_step(_Step(request, generation, event.total - event.processed))
                     if event.seconds > _STALE_SECONDS and self._changed.is_set() and not spare:
                         generation.cancel()
                 elif spare:
