@@ -81,6 +81,8 @@ class Typist:
         words = self._text(_MESSAGE_LETTERS)[:_MESSAGE_LETTERS].split()[:-1]
         if self._chat.has_lore:
             words.insert(self._chance.randrange(len(words)), self._chance.choice(_TOPICS))
+        # A group's speaker is drawn by lot, and llama-server's time depends on who it is.
+        self._tavern.run("Math.random = () => args.lot;", lot=self._chance.random())
         self._tavern.page.wait_for_timeout(1000 * READING_SECONDS)
         self._tavern.type(" ".join(words).rstrip(",.?") + ".", LETTER_SECONDS)
         self._tavern.press_send()
