@@ -16,7 +16,7 @@ from tapster.proxy.dialects.reading import read_chat, read_prompts
 from tapster.proxy.http.body import read_body
 from tapster.proxy.serving.service import Service
 
-MOST_REQUESTS = 4
+MOST_REQUESTS = 6
 _DIALECTS = {
     "/v1/chat/completions": openai_shapes.DIALECT,
     "/v1/completions": openai_shapes.DIALECT,
@@ -47,7 +47,9 @@ def ahead_routes(service: Service, requests: OpenRequests) -> list[Route]:
     async def tell(http: HttpRequest, *, path: str, dialect: Dialect) -> Response:
         read, field = (read_chat, "messages") if "/chat/" in path else (read_prompts, "prompt")
         bodies, owner = _bodies(await read_body(http), field), requests.owner(http)
-        typing, *_ = map(_take_typing, bodies)
+        typing, *others = set(map(_take_typing, bodies))
+        if others:
+            raise RequestError("must be the same in all the requests", "typing")
         batches = [await asyncio.to_thread(read, body, dialect, owner) for body in bodies]
         if len({each.owner for batch in batches for each in batch.requests}) > 1:
             raise RequestError("must be the same in all the requests", "cache_salt")

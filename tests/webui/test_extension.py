@@ -184,6 +184,20 @@ class TestInOneTavern:
         ]
         assert marks and all(map(words.startswith, marks))
 
+    def test_it_foresees_that_the_next_words_push_a_message_out(self, tavern, relay):
+        set_up(tavern, relay, "text-llamacpp", ["Olaf"])
+
+        for word in sentence("pushing", 150).split():
+            tavern.type(f"{word} ", 0.05)
+            if pairs := [bodies for bodies in map(bodies_of, relay.told) if len(bodies) > 1]:
+                break
+        tavern.page.fill("#send_textarea", "")
+
+        now, soon = (json.dumps(prompt_of(body)) for body in pairs[0])
+        oldest = next(number for number in range(20) if sentence(number, 40) in now)
+        assert sentence(oldest, 40) not in soon and sentence(oldest + 1, 40) in soon
+        assert " the the the" not in json.dumps([call.body for call in relay.told])
+
     def test_an_edit_is_read_before_anything_is_typed(self, tavern, relay, server):
         set_up(tavern, relay, "text-llamacpp", ["Hale"])
         tavern.send("Onward.")

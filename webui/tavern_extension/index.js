@@ -38,6 +38,7 @@ let startedAt = 0;
 let dryRunDueAt = 0;
 let typedAt = 0;
 let lastTold = '';
+let lastTyping;
 // The last requests by speaker, with their server and the text that they were made for.
 let known = null;
 let hasForcedLore = false;
@@ -79,12 +80,7 @@ async function run() {
             verdicts.set(server.address, await server.isTapster());
         }
         if (server && verdicts.get(server.address)) {
-            if (needsDryRun(server)) {
-                await learn(server, changesAtStart);
-            }
-            if (known) {
-                await tell(server);
-            }
+            await update(server, changesAtStart);
         }
     } catch (error) {
         verdicts.clear();
@@ -101,37 +97,51 @@ async function run() {
     }
 }
 
-function needsDryRun(server) {
-    const canRetype = known?.server.address === server.address && [known.typed, textarea.value].every(isFindable);
-    return !canRetype || !isTyping() || hasNewKey() || performance.now() >= dryRunDueAt;
-}
-
-async function learn(server, changesAtStart) {
-    // A dry run would use up the lore that a script has forced into the next reply.
-    const mayRun = () => !isBusy() && !hasForcedLore && connection()?.address === server.address;
+// Tapster reads the new words during the dry run, and hears of that only if it finds more.
+async function update(server, changesAtStart) {
     const typed = textarea.value;
-    const bySpeaker = await nextRequests(typed, mayRun);
-    dryRunDueAt = startedAt + Math.min((performance.now() - startedAt) / SHARE_OF_TIME, MOST_REST_MS);
-    known = bySpeaker.size && mayRun() && changes === changesAtStart ? { server, typed, bySpeaker } : null;
+    const typing = isTyping() && isFindable(typed) ? typed.trim() : undefined;
+    const canRetype = typing && known?.server.address === server.address && isFindable(known.typed) && !hasNewKey();
+    if (canRetype) {
+        await tell(server, knownFor(typed), typing);
+    }
+    if (!canRetype || performance.now() >= dryRunDueAt) {
+        // A dry run would use up the lore that a script has forced into the next reply.
+        const mayRun = () => !isBusy() && !hasForcedLore && connection()?.address === server.address;
+        const bySpeaker = await nextRequests(typed, Boolean(typing), known, mayRun);
+        const rest = Math.min((performance.now() - startedAt) / SHARE_OF_TIME, MOST_REST_MS);
+        dryRunDueAt = typing ? startedAt + rest : 0;
+        known = bySpeaker.size && mayRun() && changes === changesAtStart ? { server, typed, bySpeaker } : null;
+        if (known) {
+            await tell(server, knownFor(typed), typing);
+        }
+    }
 }
 
-async function tell(server) {
-    const now = textarea.value;
-    const requests = [...known.bySpeaker.values()].map(request => retyped(request, known.typed, now));
-    const typing = isTyping() && [known.typed, now].every(isFindable) ? now.trim() : undefined;
+function knownFor(typed) {
+    const again = requests => requests.map(request => retyped(request, known.typed, typed));
+    return new Map([...known.bySpeaker].map(([speaker, requests]) => [speaker, again(requests)]));
+}
+
+async function tell(server, bySpeaker, typing) {
+    const lists = [...bySpeaker.values()];
+    const requests = [...lists.map(([now]) => now), ...lists.flatMap(([, ...soon]) => soon)];
     const text = JSON.stringify([requests, typing]);
     if (text !== lastTold) {
-        lastTold = text;
+        [lastTold, lastTyping] = [text, typing];
         await server.tell(requests, typing);
     }
 }
 
 // SillyTavern now knows the speaker, and has yet to save the chat and assemble the prompt.
 function tellOnSend() {
-    const request = known?.bySpeaker.get(characters[this_chid]?.avatar);
-    if (request && textarea.value && connection()?.address === known.server.address) {
+    const typed = textarea.value;
+    const requests = known && knownFor(typed).get(characters[this_chid]?.avatar);
+    if (requests && typed && connection()?.address === known.server.address) {
+        // Of two prompts only one will come, so neither is read further than it has been.
+        const typing = requests.length > 1 ? lastTyping : undefined;
         // Send must not wait for it, and will show any fault itself.
-        known.server.tell([retyped(request, known.typed, textarea.value)]).catch(() => {});
+        known.server.tell(requests, typing).catch(() => {});
         known = null;
     }
 }

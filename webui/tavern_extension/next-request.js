@@ -16,14 +16,17 @@ const MOST_RUNS = 6;
 const NOTHING_YET = '.';
 // A shorter text might be found in the markup that follows it.
 const FINDABLE_LETTERS = 12;
+// About as many tokens as are typed from one dry run to the end of the next.
+const MORE_WORDS = ' the'.repeat(10);
 const SCRATCH_CHAT = 'Tapster dry run';
 
 // The answers to the last runs' requests.
 const answers = new Map();
 let loreKeys = [];
 
-// By the avatar of each character who may answer first. None if the prompt cannot be known now.
-export async function nextRequests(typed, mayRun) {
+// The requests that may come, by the avatar of each character who may answer first. None if they
+// cannot be known now. `earlier` is the last result, with the text that it was made for.
+export async function nextRequests(typed, isGrowing, earlier, mayRun) {
     const group = groups.find(each => each.id == selected_group);
     const speakers = group ? firstSpeakers(group, typed) : [script.characters[script.this_chid]];
     const chatId = script.getCurrentChatId();
@@ -31,11 +34,27 @@ export async function nextRequests(typed, mayRun) {
     const requests = new Map();
     const used = new Set();
     for (const speaker of speakers) {
-        requests.set(speaker?.avatar, await assembled(typed, speaker, group, mayGoOn, used));
+        const assemble = text => assembled(text, speaker, group, mayGoOn, used);
+        const last = { typed: earlier?.typed ?? '', request: earlier?.bySpeaker.get(speaker?.avatar)?.[0] };
+        requests.set(speaker?.avatar, isGrowing ? await nowAndSoon(typed, assemble, last) : [await assemble(typed)]);
     }
     // The others hold text that is no longer typed.
     [...answers.keys()].filter(key => !used.has(key)).forEach(key => answers.delete(key));
-    return [...requests.values()].every(Boolean) ? requests : new Map();
+    return [...requests.values()].flat().every(Boolean) ? requests : new Map();
+}
+
+// The next few words may push an old message out, and no dry run may come between them and Send.
+async function nowAndSoon(typed, assemble, last) {
+    const longer = await assemble(typed + MORE_WORDS);
+    const soonWith = text => longer && retyped(longer, typed + MORE_WORDS, text);
+    const isAlike = (request, text) => request && JSON.stringify(soonWith(text)) === JSON.stringify(retyped(request, text, text));
+    // What was so with fewer words, and will be so with more, is so now.
+    if (isAlike(last.request, last.typed)) {
+        return [soonWith(typed)];
+    }
+    const now = await assemble(typed);
+    // A regex or a macro may have rewritten the text, which then cannot be taken out again.
+    return soonWith(typed) === longer || isAlike(now, typed) ? [now] : [now, soonWith(typed)];
 }
 
 // Only a hint that lore may fire. The dry run decides.

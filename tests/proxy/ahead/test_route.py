@@ -62,10 +62,11 @@ def test_it_is_read_for_its_own_caller_alone(server):
         ({"one_of": []}, "prompt.one_of"),
         ({"one_of": "text"}, "prompt.one_of"),
         ({"one_of": ["text"]}, "prompt.one_of"),
-        ({"one_of": [{"prompt": "text"}] * 5}, "prompt.one_of"),
+        ({"one_of": [{"prompt": "text"}] * 7}, "prompt.one_of"),
         ({"one_of": [{"prompt": "text", "cache_salt": salt} for salt in "ab"]}, "cache_salt"),
         ({"one_of": [{"prompt": "text", "temperature": "warm"}]}, "temperature"),
         ({"one_of": [{"prompt": "text", "typing": 5}]}, "typing"),
+        ({"one_of": [{"prompt": "text", "typing": "te"}, {"prompt": "text"}]}, "typing"),
         (["one", "two"], "one prompt"),
     ],
 )
