@@ -37,10 +37,11 @@ def main() -> None:
     replies = cycle(turn.reply.strip() for turn in read_trace("long"))
     texts = [f"{number}: {text}" for number, text in enumerate(islice(replies, _MESSAGES))]
     model, threads = locate_model(_MODEL, MODELS_DIR).path, ("-t", options.threads)
+    flags = ("-m", one_layer_model(), "--embedding-model", model, "--idle-seconds", 0)
     with (
         tempfile.TemporaryDirectory() as name,
         llama_server(Path(name), "-m", model, "--embeddings", *threads) as peer,
-        tapster(Path(name), "-m", one_layer_model(), "--embedding-model", model, *threads) as ours,
+        tapster(Path(name), *flags, *threads) as ours,
     ):
         print("| messages a request | llama-server, s | Tapster, s | times faster | least cosine |")
         for batch in _BATCHES:

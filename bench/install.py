@@ -77,7 +77,7 @@ def main() -> None:
         print(f"Installing the git URL: {_install(url, scratch / 'git', path):.0f} s.")
         print(f"From there to a first reply: {_first_reply(scratch / 'git', scratch, path):.1f} s.")
         (fetched,) = scratch.glob("cache/*/*/test-cpu")
-        flags = (smol_model(), "-c", 8192, "--llama-dir")
+        flags = (smol_model(), "-c", 8192, "--idle-seconds", 0, "--llama-dir")
         with (
             tapster(scratch / "compiled", *flags, _compiled_for_this_cpu()) as compiled,
             tapster(scratch / "fetched", *flags, fetched) as release,

@@ -107,7 +107,8 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as scratch,
         llama_server(Path(scratch), *flags) as peer,
-        tapster(Path(scratch), *flags) as ours,
+        # Idle work would take the cores during the peer's turn.
+        tapster(Path(scratch), *flags, "--idle-seconds", 0) as ours,
     ):
         clients = [Client(peer), Client(ours)]
         for client in clients:
