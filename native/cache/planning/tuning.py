@@ -13,6 +13,7 @@ class Tuning:
     tail: int = 32
     wide_seam: int = 256
     # The model attends most to the last few messages, so a change among them gets a wider seam.
+    # With 8 tokens in place of 64, a moving note drifted by 0.026 in place of 0.018.
     late: int = 640
     late_seam: int = 64
     # A text that holds this share of another is a version of the same chat.
